@@ -1,0 +1,21 @@
+"""Differentially private federated training that sends very few bytes."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fedsketch.errors import FedsketchError
+
+if TYPE_CHECKING:
+    from fedsketch.clipping import Clipper
+
+__all__ = ["Clipper", "FedsketchError"]
+__version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> Any:
+    # Torch loads on first use, so that the command can reject a bad setting at once.
+    if name == "sketch":
+        return import_module("fedsketch.sketch")
+    if name in __all__:
+        return getattr(import_module("fedsketch.clipping"), name)
+    raise AttributeError(f"module 'fedsketch' has no attribute {name!r}")

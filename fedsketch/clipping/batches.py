@@ -1,0 +1,42 @@
+"""A batch is a tuple or a dict of tensors whose first axis runs over the examples."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from fedsketch.errors import FedsketchError
+
+Batch = Any
+LossFn = Callable[[nn.Module, Batch], Tensor]
+
+
+def tensors_of(batch: Batch) -> list[Tensor]:
+    return list(batch.values() if isinstance(batch, Mapping) else batch)
+
+
+def size_of(batch: Batch) -> int:
+    if not isinstance(batch, tuple | list | Mapping) or not batch:
+        raise FedsketchError(f"a batch is a non-empty tuple or dict of tensors, not this {type(batch).__name__}")
+    found = [tuple(x.shape) if isinstance(x, Tensor) else type(x).__name__ for x in tensors_of(batch)]
+    if any(isinstance(shape, str) or not shape or shape[0] != found[0][0] for shape in found):
+        raise FedsketchError(f"a batch holds tensors with one row for each example, but this one holds {found}")
+    return int(found[0][0])
+
+
+def mapped(batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:
+    if isinstance(batch, Mapping):
+        return {key: change(x) for key, x in batch.items()}
+    return getattr(type(batch), "_make", type(batch))(map(change, batch))
+
+
+def take(batch: Batch, which: slice | list[int] | Tensor) -> Batch:
+    return mapped(batch, lambda x: x[which])
+
+
+def losses_of(model: nn.Module, loss_fn: LossFn, batch: Batch) -> Tensor:
+    size, losses = size_of(batch), loss_fn(model, batch)
+    if not isinstance(losses, Tensor) or losses.shape not in ((size,), (size, 1), () if size == 1 else None):
+        found = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else f"a {type(losses).__name__}"
+        raise FedsketchError(f"loss_fn must return one loss for each example, not {found}: use reduction='none'")
+    return losses.reshape(size)

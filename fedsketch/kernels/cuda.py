@@ -1,0 +1,95 @@
+"""The CUDA kernels: CuPy launches them on torch's own memory, device and current stream."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsketch.kernels import reference
+from fedsketch.kernels.cuda_source import SOURCE
+from fedsketch.kernels.hashing import RotatedHash
+
+NAME = "cuda"
+kth_largest = reference.kth_largest
+_BLOCK = 256
+_GRID_LIMITS = (2**31 - 1, 65_535)
+_STORED = {torch.float32: "float", torch.float64: "double", torch.float16: "Half", torch.bfloat16: "BFloat16"}
+
+
+def options(dtype: torch.dtype, rows: int) -> tuple[str, ...]:
+    real = "double" if dtype == torch.float64 else "float"
+    return f"-DREAL={real}", f"-DINPUT={_STORED[dtype]}", f"-DROWS={rows}"
+
+
+@functools.cache
+def _compiled(name: str, options: tuple[str, ...]) -> Any:
+    import cupy
+
+    return cupy.RawKernel(SOURCE, name, options=options)  # compiled for each device at its first launch there
+
+
+def _start(name: str, options: tuple[str, ...], grid: tuple[int, int], args: tuple, device: torch.device) -> None:
+    import cupy
+
+    stream = torch.cuda.current_stream(device).cuda_stream
+    with cupy.cuda.Device(device.index), cupy.cuda.ExternalStream(stream, device.index):
+        _compiled(name, options)(grid, (_BLOCK,), args)
+
+
+def _launch(name: str, threads: int, lines: int, hash: RotatedHash, first: Tensor, *rest: Tensor | float) -> None:
+    def scalar(arg: Tensor | float) -> np.generic:
+        if isinstance(arg, Tensor):
+            return np.uint64(arg.data_ptr())
+        return np.int64(arg) if isinstance(arg, int) else np.float64(arg)
+
+    if threads == 0:
+        return
+    args = (*map(scalar, (first, *rest, hash.size, hash.columns, hash.chunks, hash.rows)), np.uint64(hash.key))
+    grid = min(-(-threads // _BLOCK), _GRID_LIMITS[0]), min(lines, _GRID_LIMITS[1])
+    rows = hash.rows if name in ("medians", "above") else 1
+    _start(name, options(first.dtype, rows), grid, args, first.device)
+
+
+def accumulate(table: Tensor, vector: Tensor, hash: RotatedHash) -> None:
+    _launch("accumulate", hash.columns, hash.rows, hash, vector, table)
+
+
+def unsketch(table: Tensor, hash: RotatedHash) -> Tensor:
+    out = table.new_empty(hash.size)
+    _launch("unsketch", hash.columns, hash.chunks, hash, table, out)
+    return out
+
+
+def fold(x: Tensor, hash: RotatedHash) -> Tensor:
+    outer, _, inner = x.shape
+    y = x.new_empty(outer, hash.columns, inner, dtype=torch.promote_types(x.dtype, torch.float32))
+    _launch("fold", y.numel(), 1, hash, x, y, outer, inner)
+    return y
+
+
+def unfold(y: Tensor, hash: RotatedHash) -> Tensor:
+    outer, _, inner = y.shape
+    x = y.new_empty(outer, hash.size, inner)
+    _launch("unfold", x.numel(), 1, hash, y, x, outer, inner)
+    return x
+
+
+def medians(table: Tensor, hash: RotatedHash, index: Tensor) -> Tensor:
+    out = table.new_empty(len(index))
+    _launch("medians", len(index), 1, hash, table, index, out, len(index))
+    return out
+
+
+def above(table: Tensor, hash: RotatedHash, bar: float, room: int) -> tuple[Tensor, Tensor]:
+    while True:
+        index, value = table.new_empty(room, dtype=torch.int64), table.new_empty(room)
+        counter = table.new_zeros(1, dtype=torch.int64)
+        # Four coordinates a thread spread the cost of the row keys.
+        _launch("above", -(-hash.columns // 4), hash.chunks, hash, table, index, value, counter, room, float(bar))
+        found = int(counter)
+        if found <= room:
+            index, order = index[:found].sort()
+            return index, value[order]
+        room = found

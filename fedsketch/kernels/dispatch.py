@@ -1,0 +1,90 @@
+"""The device picks the kernel. Backends get contiguous, detached tensors of the right shape."""
+
+import functools
+import importlib.util
+import math
+import warnings
+from collections.abc import Callable
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from fedsketch.errors import FedsketchError
+from fedsketch.kernels import cuda, reference
+from fedsketch.kernels.hashing import RotatedHash
+
+
+@functools.cache
+def backend(device_type: str) -> ModuleType:
+    """The module that holds the kernels for a type of device."""
+    if device_type == "cpu":
+        return importlib.import_module("fedsketch.kernels.cpu")
+    if device_type != "cuda":
+        return reference
+    if importlib.util.find_spec("cupy") is not None:
+        return cuda
+    extra = "cuda12" if (torch.version.cuda or "").startswith("12") else "cuda13"
+    warnings.warn(
+        f"CuPy is not installed, so CUDA tensors use slow torch code: install fedsketch[{extra}]", stacklevel=2
+    )
+    return reference
+
+
+def _checked(x: Tensor, shape: tuple[int, ...], what: str) -> Tensor:
+    if x.shape != shape:
+        raise FedsketchError(f"the sketch takes a {what} of shape {shape}, not {tuple(x.shape)}")
+    return (x.detach() if x.is_floating_point() else x.float()).contiguous()
+
+
+def as_table(table: Tensor, hash: RotatedHash) -> Tensor:
+    table = _checked(table, (hash.rows, hash.columns), "table")
+    return table.to(torch.promote_types(table.dtype, torch.float32))
+
+
+def sketch(vector: Tensor, hash: RotatedHash) -> Tensor:
+    """The (rows, columns) count-sketch of a vector. Sums are float32, or float64 for float64 input."""
+    table = vector.new_zeros(hash.rows, hash.columns, dtype=torch.promote_types(vector.dtype, torch.float32))
+    accumulate(table, vector, hash)
+    return table
+
+
+def accumulate(table: Tensor, vector: Tensor, hash: RotatedHash) -> None:
+    """Adds the sketch of a vector to a table, in place."""
+    if vector.device != table.device:
+        raise FedsketchError(f"the sketch is on {table.device} but the vector is on {vector.device}")
+    vector, cells = _checked(vector, (hash.size,), "vector"), as_table(table, hash)
+    if torch.float64 in (vector.dtype, cells.dtype):
+        vector = vector.to(cells.dtype)
+    backend(table.device.type).accumulate(cells, vector, hash)
+    if cells.data_ptr() != table.data_ptr():
+        table.copy_(cells)
+
+
+def unsketch(table: Tensor, hash: RotatedHash) -> Tensor:
+    """The linear, unbiased estimate of the vector: the mean of each coordinate's signed cells."""
+    return backend(table.device.type).unsketch(as_table(table, hash), hash)
+
+
+def fold(x: Tensor, hash: RotatedHash, dim: int) -> Tensor:
+    """A one-row count-sketch of axis `dim`, from `hash.size` channels to `hash.columns`."""
+    return _along(backend(x.device.type).fold, x, hash, dim, hash.size)
+
+
+def unfold(y: Tensor, hash: RotatedHash, dim: int) -> Tensor:
+    """The transpose of `fold`."""
+    y = y.to(torch.promote_types(y.dtype, torch.float32))
+    return _along(backend(y.device.type).unfold, y, hash, dim, hash.columns)
+
+
+def _along(kernel: Callable[..., Tensor], x: Tensor, hash: RotatedHash, dim: int, channels: int) -> Tensor:
+    dim %= x.dim()
+    if x.shape[dim] != channels:
+        raise FedsketchError(f"the fold takes {channels} channels, not {x.shape[dim]}")
+    if not x.is_contiguous():  # a permuted tensor, such as a channels-last image, needs no copy
+        order = sorted(range(x.dim()), key=x.stride, reverse=True)
+        folded = _along(kernel, x.permute(order).contiguous(), hash, order.index(dim), channels)
+        return folded.permute([order.index(axis) for axis in range(x.dim())])
+    before, after = x.shape[:dim], x.shape[dim + 1 :]
+    out = kernel(x.detach().view(math.prod(before), channels, math.prod(after)), hash)
+    return out.view(*before, out.shape[1], *after)

@@ -1,0 +1,148 @@
+"""Every setting, defined once. Flags, TOML files and Flower's run config all come through `parse`."""
+
+import difflib
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self, get_args, get_origin
+
+import pydantic
+import tomli_w
+from pydantic import Field
+
+from fedsketch.errors import FedsketchError
+
+FORMAT = 1
+_PRIVACY_CHOICE = ("privacy", "epsilon", "noise_multiplier")
+
+
+class Settings(pydantic.BaseModel):
+    """None stands for a default that depends on other settings; `tasks.defaults.resolve` fills it in."""
+
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    task: Literal["digits", "fashion-mnist"] = Field("digits", description="the data set")
+    model: Literal["mlp", "cnn", "cnn-wide"] = Field("mlp", description="the network")
+    data_dir: Path | None = Field(None, description="the folder that holds the task's files")
+    clients: int = Field(8, ge=1, description="how many clients share the training data")
+    partition: Literal["iid", "dirichlet", "classes"] = Field("iid", description="how they share it")
+    dirichlet_alpha: float = Field(0.5, gt=0, description="for dirichlet: smaller is more uneven")
+    classes_per_client: int = Field(2, ge=1, description="for classes: how many each client holds")
+
+    method: Literal["fresh", "fetchsgd", "none"] = Field("fresh", description="how messages are compressed")
+    compression: float | None = Field(None, ge=1, description="times smaller than the float32 model")
+    rows: int | None = Field(None, ge=1, description="independent hashes that share the table")
+    top_k: int | None = Field(None, ge=1, description="for fetchsgd: coordinates updated in a round")
+
+    privacy: bool = Field(True, description="differential privacy for each example")
+    epsilon: float | None = Field(None, gt=0, description="calibrate the noise to this; 3 by default")
+    noise_multiplier: float | None = Field(None, description="in place of epsilon: deviation / clip norm")
+    delta: float = Field(1e-5, ge=1e-10, lt=1, description="the guarantee's delta")
+    noise: Literal["server", "worker"] = Field("server", description="who adds the noise")
+    clip_norm: float | None = Field(None, gt=0, description="the bound on each example's table")
+    repeatable_noise: bool = Field(False, description="seed noise and sampling, which voids the guarantee")
+
+    rounds: int | None = Field(None, ge=1, le=10**7, description="how many rounds to train")
+    batch_size: int | None = Field(None, ge=1, description="expected examples in a round, over all clients")
+    lr: float | None = Field(None, gt=0, description="the peak learning rate")
+    lr_schedule: Literal["linear", "cosine", "constant"] = Field("linear", description="how it falls")
+    momentum: float = Field(0.9, ge=0, lt=1, description="heavy-ball momentum")
+    weight_decay: float = Field(0.0, ge=0, description="weights shrink by lr times this in a round")
+    seed: int = Field(0, ge=0, lt=2**32, description="seeds the model, partition and hashes, never the noise")
+
+    engine: Literal["local", "flower", "mpi"] | None = Field(None, description="what moves the messages")
+    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="auto, cpu, cuda or cuda:N")
+    microbatch: int | None = Field(None, ge=1, description="the most examples in one pass")
+    eval_every: int | None = Field(None, ge=1, description="rounds between evaluations")
+    out: Path | None = Field(None, description="the folder for results; a new one under runs/ by default")
+
+    @pydantic.field_validator("*", mode="before")
+    @classmethod
+    def _as_typed(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
+        name = str(info.field_name)
+        if isinstance(value, bool) and cls.model_fields[name].annotation is not bool:
+            raise ValueError("input should not be true or false")
+        if isinstance(value, str) and name in ("data_dir", "out"):
+            if not value.strip():
+                raise ValueError("input should be a folder")
+            return Path(value).expanduser()
+        return value.strip().lower() if isinstance(value, str) else value
+
+    @pydantic.model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.epsilon is not None and self.noise_multiplier is not None:
+            raise ValueError("give epsilon or noise-multiplier, not both")
+        if not self.privacy and (self.epsilon is not None or self.noise_multiplier is not None):
+            raise ValueError("privacy is off, so epsilon and noise-multiplier would have no effect")
+        if self.method == "none" and ((self.compression or 1) != 1 or (self.rows or 1) != 1):
+            raise ValueError("method none does not compress: leave out compression and rows")
+        if self.top_k is not None and self.method != "fetchsgd":
+            raise ValueError(f"top-k has no effect on method {self.method}")
+        return self
+
+    def as_mapping(self) -> dict[str, Any]:
+        """What `parse` reads back."""
+        return {spelled(name): value for name, value in self.model_dump(mode="json", exclude_none=True).items()}
+
+    def as_toml(self) -> str:
+        """A file for `--config`. Where and on which engine to run is left to the command."""
+        values = {key: value for key, value in self.as_mapping().items() if key not in ("out", "engine")}
+        return tomli_w.dumps({"format": FORMAT, **values})
+
+
+def spelled(name: str) -> str:
+    return name.replace("_", "-")
+
+
+def choices(name: str) -> tuple[str, ...]:
+    annotation = Settings.model_fields[name].annotation
+    literals = [option for option in (annotation, *get_args(annotation)) if get_origin(option) is Literal]
+    return get_args(literals[0]) if literals else ()
+
+
+def unknown_setting(key: str) -> FedsketchError:
+    known = [*map(spelled, Settings.model_fields), "no-privacy", "config"]
+    close = difflib.get_close_matches(spelled(key).lstrip("-").lower(), known, 1)
+    return FedsketchError(f"unknown setting {key!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+
+
+def _named(values: Mapping[str, Any]) -> dict[str, Any]:
+    named: dict[str, Any] = {}
+    for key, value in values.items():
+        name = key.strip().lower().replace("-", "_")
+        if name == "no_privacy" and isinstance(value, bool):
+            name, value = "privacy", not value
+        if name not in Settings.model_fields:
+            raise unknown_setting(key)
+        if name in named:
+            raise FedsketchError(f"setting {spelled(name)!r} is given twice")
+        named[name] = value
+    return named
+
+
+def parse(values: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Settings:
+    """Settings from `values`, with `overrides` on top. An override replaces the whole choice of noise."""
+    base, top = _named(values), _named(overrides or {})
+    if top.get("privacy") is False or "epsilon" in top or "noise_multiplier" in top:
+        base = {name: value for name, value in base.items() if name not in _PRIVACY_CHOICE}
+    try:
+        return Settings(**{**base, **top})
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        reason = first["msg"].removeprefix("Value error, ")
+        if first["loc"]:
+            reason = f"{spelled(str(first['loc'][0]))} = {first['input']!r}: {reason[0].lower()}{reason[1:]}"
+        raise FedsketchError(reason) from None
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    try:
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise FedsketchError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+    except (OSError, tomllib.TOMLDecodeError) as error:
+        raise FedsketchError(f"cannot read the settings in {path}: {error}") from None
+    version = values.pop("format", FORMAT)
+    if version != FORMAT:
+        raise FedsketchError(f"{path} is in settings format {version!r}, and this release reads format {FORMAT}")
+    return values

@@ -1,0 +1,116 @@
+"""The factored sketch: a count-sketch of a weight, made of one fold of each of its first two axes.
+
+Entry (i, j) goes to bucket (h1(i), h2(j)) with sign s1(i) s2(j). So the sketch of sum_t g_t a_t^T is
+the same sum over folded g and folded a, and the gradient itself need never be formed. Rows are scaled
+by 1 / sqrt(rows), which gives the whole table the gradient's norm on average.
+"""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from fedsketch import kernels
+from fedsketch.kernels import RotatedHash
+from fedsketch.sketch.layout import Block, Layout
+
+
+class Part:
+    """One parameter in one row of a table: its two hashes and its cells."""
+
+    def __init__(self, block: Block, key: int, start: int) -> None:
+        self.block = block
+        self.cells = slice(start, start + block.cells)
+        hashes: list[RotatedHash | None] = [None, None]
+        for axis, (size, side) in enumerate(zip(block.shape[:2], block.folded, strict=False)):
+            groups = block.groups if axis == 0 else 1
+            if side < size:
+                hashes[axis] = RotatedHash(size // groups, side // groups, 1, kernels.derive(key, axis))
+        self.hashes = tuple(hashes)
+
+    def fold(self, x: Tensor, axis: int, dim: int, groups: int = 1) -> Tensor:
+        """Folds dimension `dim` of `x`, which runs `groups` times along the parameter's `axis`."""
+        hash = self.hashes[axis]
+        if hash is None:
+            return x
+        if groups == 1:
+            return kernels.fold(x, hash, dim)
+        dim %= x.dim()
+        return kernels.fold(x.unflatten(dim, (groups, -1)), hash, dim + 1).flatten(dim, dim + 1)
+
+    def sketch(self, gradients: Tensor) -> Tensor:
+        """(examples, *shape) -> (examples, cells)"""
+        folded = self.fold(self.fold(gradients, 0, 1, self.block.groups), 1, 2)
+        return folded.reshape(len(gradients), self.block.cells)
+
+    def unsketch(self, table: Tensor) -> Tensor:
+        x = table[self.cells].view(self.block.folded)
+        outputs, inputs = self.hashes
+        if inputs is not None:
+            x = kernels.unfold(x, inputs, 1)
+        if outputs is not None:
+            x = kernels.unfold(x.unflatten(0, (self.block.groups, -1)), outputs, 1).flatten(0, 1)
+        return x
+
+
+class FactoredSketch:
+    """A layout with the hashes that `seed` picks. Tables are flat: row after row, block after block."""
+
+    def __init__(self, layout: Layout, seed: int) -> None:
+        self.layout = layout
+        self.row_scale = 1 / math.sqrt(layout.rows)
+        columns = layout.columns
+        self.parts = {
+            block.name: [
+                Part(block, kernels.derive(seed, number, row), row * columns + block.start)
+                for row in range(layout.rows)
+            ]
+            for number, block in enumerate(layout.blocks)
+        }
+
+    def sketch(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        rows = range(self.layout.rows)
+        cells = [parts[row].sketch(tensors[name][None])[0] for row in rows for name, parts in self.parts.items()]
+        return torch.cat(cells).mul_(self.row_scale)
+
+    def unsketch(self, table: Tensor) -> dict[str, Tensor]:
+        """The linear, unbiased estimate of each parameter. A block that is not folded may be a view."""
+        estimates = {}
+        for name, (first, *others) in self.parts.items():
+            total = sum((part.unsketch(table) for part in others), first.unsketch(table))
+            estimates[name] = total * self.row_scale if others else total
+        return estimates
+
+    def medians(self, table: Tensor) -> Tensor:
+        """The median over the rows of each coordinate's estimate, as one vector."""
+        table, rows = table / self.row_scale, self.layout.rows
+        medians = []
+        for parts in self.parts.values():
+            x = [part.unsketch(table) for part in parts]
+            for low in range(rows // 2 + 1):  # far faster than sorting along a short axis
+                for high in range(low + 1, rows):
+                    x[low], x[high] = torch.minimum(x[low], x[high]), torch.maximum(x[low], x[high])
+            medians.append((x[rows // 2] if rows % 2 else (x[rows // 2 - 1] + x[rows // 2]) / 2).flatten())
+        return torch.cat(medians)
+
+    def touched(self, index: Tensor) -> Tensor:
+        """The cells that the coordinates in `index` (ascending, as in `medians`) land in."""
+        cells, first = [], 0
+        for parts in self.parts.values():
+            block = parts[0].block
+            size, rest = math.prod(block.shape), math.prod(block.shape[2:])
+            inputs, folded_inputs = math.prod(block.shape[1:2]), math.prod(block.folded[1:2])
+            local = index[(index >= first) & (index < first + size)] - first
+            i, j, k = local // (inputs * rest), local // rest % inputs, local % rest
+            for part in parts:
+                row, column = (_bucket(hash, at) for hash, at in zip(part.hashes, (i, j), strict=True))
+                cells.append(part.cells.start + (row * folded_inputs + column) * rest + k)
+            first += size
+        return torch.cat(cells)
+
+
+def _bucket(hash: RotatedHash | None, channel: Tensor) -> Tensor:
+    if hash is None:
+        return channel
+    return channel // hash.size * hash.columns + hash.locate(0, channel % hash.size)[0]

@@ -1,0 +1,6 @@
+"""The built-in tasks: data, partitions, models and default settings. Private."""
+
+from fedsketch.tasks.classification import load_task
+from fedsketch.tasks.defaults import resolve
+
+__all__ = ["load_task", "resolve"]

@@ -1,0 +1,42 @@
+"""Turns a labelled data set, a partition and a model into a Task."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fedsketch.errors import FedsketchError
+from fedsketch.protocol.settings import Settings
+from fedsketch.protocol.task import Task
+from fedsketch.tasks import digits, fashion_mnist, models
+from fedsketch.tasks.partitions import partition
+
+_DATA = {"digits": digits, "fashion-mnist": fashion_mnist}
+
+
+def cross_entropy(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
+    return F.cross_entropy(model(batch[0]), batch[1], reduction="none")
+
+
+def score(model: nn.Module, batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
+    logits, labels = model(batch[0]), batch[1]
+    return {"accuracy": logits.argmax(1) == labels, "loss": F.cross_entropy(logits, labels, reduction="none")}
+
+
+def load_task(settings: Settings) -> Task:
+    source, builders = _DATA[settings.task], models.BUILDERS[settings.task]
+    if settings.model not in builders:
+        raise FedsketchError(f"task {settings.task} has no model {settings.model}: use {', '.join(builders)}")
+    (images, labels), (test_images, test_labels) = source.load(settings.data_dir)
+    shares = partition(labels, settings)
+
+    def examples(pixels: object, classes: object) -> tuple[Tensor, Tensor]:
+        return source.scale(torch.tensor(pixels, dtype=torch.float32)), torch.tensor(classes, dtype=torch.int64)
+
+    return Task(
+        build_model=builders[settings.model],
+        loss=cross_entropy,
+        score=score,
+        client_data=lambda client: examples(images[shares[client]], labels[shares[client]]),
+        test_data=examples(test_images, test_labels),
+        train_size=len(labels),
+    )

@@ -1,0 +1,26 @@
+"""The 1,797 handwritten digits of 8 x 8 pixels that scikit-learn bundles (Alpaydin and Kaynak, UCI)."""
+
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from fedsketch.errors import FedsketchError
+
+_TEST_SIZE = 360
+
+
+def scale(pixels: Tensor) -> Tensor:
+    """From 0..16 to -1..1. The constants come from the format, not from the examples."""
+    return pixels / 8 - 1
+
+
+def load(folder: Path | None) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The training set and the test set, split the same way for every seed."""
+    if folder is not None:
+        raise FedsketchError(f"task digits comes with scikit-learn and reads no data folder, but got {folder}")
+    from sklearn.datasets import load_digits
+
+    images, labels = load_digits(return_X_y=True)
+    test, train = np.split(np.random.RandomState(0).permutation(len(labels)), [_TEST_SIZE])
+    return [(images[part], labels[part]) for part in (train, test)]
