@@ -27,6 +27,10 @@ class Server:
         # A model that mixes examples is refused here, on public data, before any client runs it.
         self.replica.clipper(take(self._test, slice(4)))
 
+    @property
+    def expects_uploads(self) -> bool:
+        return self.replica.round < self.setup.plan.rounds
+
     def start(self) -> bytes:
         tensors = {"setup": wire.pack_text(self.setup.as_json()), "weights": self.replica.weights}
         return Message(Kind.START, 0, tensors).encode()
@@ -34,7 +38,7 @@ class Server:
     def step(self, uploads: Sequence[bytes]) -> bytes:
         """One upload from each client, in any order, becomes the round's broadcast."""
         replica, round = self.replica, self.replica.round
-        if round >= self.setup.plan.rounds:
+        if not self.expects_uploads:
             raise FedsketchError(f"the plan covers {self.setup.plan.rounds} rounds, and they are over")
         total = self.setup.plan.leave_server(self._sum(uploads), round)
         # The divisor is the public, expected batch size: the real one is private.

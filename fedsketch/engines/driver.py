@@ -1,0 +1,48 @@
+"""The server's loop, which every engine runs. An engine supplies only the exchange."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fedsketch.protocol.replica import pick_device
+from fedsketch.protocol.server import Server
+from fedsketch.protocol.settings import Settings
+from fedsketch.protocol.setup import Setup, make_plan
+from fedsketch.protocol.task import Task
+from fedsketch.reports import folder
+from fedsketch.tasks import load_task, resolve
+
+Exchange = Callable[[bytes], list[bytes]]  # sends one message to all clients, and returns their uploads
+
+
+@dataclass(frozen=True)
+class Job:
+    task: Task
+    server: Server
+
+
+def prepare(settings: Settings, engine: str) -> Job:
+    """Everything that can be refused is refused here, before anything is written or sent."""
+    folder.require_free(settings.out)
+    device = pick_device(settings.device)
+    task = load_task(settings)
+    settings = resolve(settings.model_copy(update={"engine": engine}), task.train_size)
+    return Job(task, Server(Setup(settings, make_plan(settings, task.train_size)), task, device))
+
+
+def drive(job: Job, exchange: Exchange) -> None:
+    from fedsketch.reports.report import Report  # clients do without TensorBoard
+
+    server = job.server
+    with contextlib.closing(Report(server, job.task.train_size)) as report:
+        message = server.start()
+        for _ in range(server.setup.plan.rounds):
+            began = time.perf_counter()
+            uploads = exchange(message)
+            received = time.perf_counter()
+            message = server.step(uploads)
+            seconds = {"clients": received - began, "server": time.perf_counter() - received}
+            report.round_done(sum(map(len, uploads)) / len(uploads), len(message), seconds)
+    report.finish()
+    exchange(message)  # the clients get the final model too

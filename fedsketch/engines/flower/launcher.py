@@ -1,0 +1,141 @@
+"""Runs a Flower simulation on a SuperLink of its own, on loopback, and leaves nothing running."""
+
+import contextlib
+import json
+import math
+import os
+import signal
+import socket
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+import tomli_w
+import torch
+
+from fedsketch import __version__
+from fedsketch.engines.driver import prepare
+from fedsketch.errors import FedsketchError
+from fedsketch.protocol.settings import Settings
+from fedsketch.reports import folder
+
+# By default Flower and Ray report usage, look for updates, install packages and listen on every interface.
+QUIET = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+}
+_MARK = "FEDSKETCH_FLOWER_HOME"  # every process of a simulation inherits it, even those that detach
+_START_SECONDS = 120
+
+
+def _environment(home: Path) -> dict[str, str]:
+    # Without this file in HOME, Ray asks cloud metadata addresses where it runs, even with statistics off.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    env = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+    # HOME moves, but packages and caches stay where they are.
+    env.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
+    env.setdefault("CUPY_CACHE_DIR", str(Path.home() / ".cupy" / "kernel_cache"))
+    env.setdefault("PYTHONUSERBASE", str(sysconfig.get_config_var("userbase")))
+    env["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), env.get("PATH", "")])
+    private = {"HOME": str(home), "FLWR_HOME": str(home / ".flwr"), _MARK: str(home)}
+    return env | QUIET | private | {"PYTHONUNBUFFERED": "1", "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
+
+
+def _stop_all(home: Path) -> None:
+    for stop in (psutil.Process.terminate, psutil.Process.kill):
+        ours = [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get(_MARK) == str(home)]
+        for process in ours:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                stop(process)
+        psutil.wait_procs(ours, timeout=3)
+
+
+@contextlib.contextmanager
+def superlink() -> Iterator[dict[str, str]]:
+    """Yields the environment in which `flwr` commands reach a new SuperLink."""
+    with tempfile.TemporaryDirectory(prefix="fedsketch-", ignore_cleanup_errors=True) as name:
+        home = Path(name)
+        env, log = _environment(home), home / "superlink.log"
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        (home / ".flwr").mkdir()
+        config = {"superlink": {"default": "own", "own": {"address": f"127.0.0.1:{port}", "insecure": True}}}
+        (home / ".flwr" / "config.toml").write_text(tomli_w.dumps(config))
+        command = ["flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1", "--port", str(port)]
+        try:
+            with log.open("w") as output:
+                process = subprocess.Popen(command, cwd=home, env=env, stdout=output, stderr=output)
+            deadline = time.monotonic() + _START_SECONDS
+            while not _listens(port):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise FedsketchError(f"Flower's SuperLink did not start: {' '.join(log.read_text().split()[-60:])}")
+                time.sleep(0.1)
+            yield env
+        finally:
+            _stop_all(home)
+
+
+def _listens(port: int) -> bool:
+    with socket.socket() as connection:
+        return connection.connect_ex(("127.0.0.1", port)) == 0
+
+
+def _federation(clients: int, gpus: int) -> str:
+    """A node for each client, and as many worker processes as there are cores or nodes."""
+    cores = torch.get_num_threads()
+    workers = min(cores, clients)
+    share = math.floor(1000 / math.ceil(workers / gpus)) / 1000 if gpus else 0.0
+    return (
+        f"num-supernodes={clients} init-args-num-cpus={cores // workers * workers} "
+        f"client-resources-num-cpus={cores // workers} client-resources-num-gpus={share}"
+    )
+
+
+def simulate(app: Path, federation: str, env: dict[str, str], run_config: str | None = None) -> None:
+    """`flwr run`, which exits with 0 even when the run fails; so its status is read afterwards."""
+    command = ["flwr", "run", str(app), "--stream", "--federation-config", federation]
+    if subprocess.run([*command, *(["--run-config", run_config] if run_config else [])], env=env).returncode:
+        raise FedsketchError("flwr run failed")
+    deadline = time.monotonic() + _START_SECONDS
+    while True:
+        listing = subprocess.run(["flwr", "ls", "--format", "json"], env=env, capture_output=True, check=True)
+        latest = max(json.loads(listing.stdout)["runs"], key=lambda run: run["pending-at"])
+        if latest["status"] == "finished:completed":
+            return
+        if latest["status"].startswith("finished") or time.monotonic() > deadline:
+            details = str(latest["status-details"]).strip().splitlines() or [""]
+            raise FedsketchError(f"the Flower run ended as {latest['status']}: {details[-1]}")
+
+
+def run(settings: Settings) -> None:
+    prepare(settings, "flower")  # a bad setting is refused here, and not half a minute later
+    # Flower's processes start elsewhere, so paths must not be relative.
+    paths = {"out": settings.out or folder.fresh_folder(), "data_dir": settings.data_dir}
+    settings = settings.model_copy(update={name: path.resolve() for name, path in paths.items() if path})
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that the clean-up runs
+    gpus = 0 if settings.device == "cpu" else torch.cuda.device_count()
+    if settings.device.startswith("cuda:"):  # Ray hands out the GPUs that it sees, and renumbers them
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible[int(settings.device.removeprefix("cuda:"))]
+        settings, gpus = settings.model_copy(update={"device": "cuda"}), 1
+    with superlink() as env:
+        app = Path(env["HOME"]) / "app"
+        app.mkdir()
+        module = "fedsketch.engines.flower.apps"
+        flower = {
+            "publisher": "fedsketch",
+            "components": {"serverapp": f"{module}:server", "clientapp": f"{module}:client"},
+            "config": settings.as_mapping(),
+        }
+        project = {"name": "simulation", "version": __version__, "description": "fedsketch", "license": "MIT"}
+        text = tomli_w.dumps({"project": project, "tool": {"flwr": {"app": flower}}})
+        (app / "pyproject.toml").write_text(text, encoding="utf-8")
+        simulate(app, _federation(settings.clients, gpus), env)

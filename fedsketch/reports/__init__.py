@@ -1,0 +1,1 @@
+"""What a run shows and stores: progress, TensorBoard events, the summary and the privacy statement. Private."""
