@@ -1,0 +1,49 @@
+"""NVRTC, the compiler that CuPy uses, builds every kernel to machine code. No GPU is needed."""
+
+import ctypes
+from importlib import metadata
+
+import pytest
+import torch
+
+from fedsketch.kernels import cuda
+from fedsketch.kernels.cuda_source import SOURCE
+
+
+@pytest.fixture(scope="module")
+def nvrtc():
+    try:
+        files = {file.name: file.locate() for file in metadata.files("nvidia-cuda-nvrtc")}
+    except metadata.PackageNotFoundError:
+        pytest.skip("needs nvidia-cuda-nvrtc, which requirements-dev.txt installs on Linux")
+    ctypes.CDLL(next(str(path) for name, path in files.items() if name.startswith("libnvrtc-builtins.so")))
+    return ctypes.CDLL(str(files["libnvrtc.so.13"]))
+
+
+def machine_code(nvrtc, source, options):
+    program, size = ctypes.c_void_p(), ctypes.c_size_t()
+    assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernels.cu", 0, None, None) == 0
+    status = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*map(str.encode, options)))
+    kind = "ProgramLog" if status else "CUBIN"
+    getattr(nvrtc, f"nvrtcGet{kind}Size")(program, ctypes.byref(size))
+    buffer = ctypes.create_string_buffer(size.value)
+    getattr(nvrtc, f"nvrtcGet{kind}")(program, buffer)
+    nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+    if status:
+        raise SyntaxError(buffer.value.decode())
+    return buffer.raw
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
+@pytest.mark.parametrize(
+    ("dtype", "rows"), [(torch.float32, 5), (torch.float64, 4), (torch.float16, 1), (torch.bfloat16, 1), (torch.float32, 40)]
+)
+def test_every_kernel_compiles(nvrtc, architecture, dtype, rows):
+    code = machine_code(nvrtc, SOURCE, [f"-arch={architecture}", *cuda.options(dtype, rows)])
+    for name in ("accumulate", "unsketch", "fold", "unfold", "medians", "above"):
+        assert f".text.{name}\0".encode() in code
+
+
+def test_the_compiler_does_reject_a_fault(nvrtc):
+    with pytest.raises(SyntaxError, match="undefined"):
+        machine_code(nvrtc, SOURCE.replace("__umulhi", "__no_such"), cuda.options(torch.float32, 1))

@@ -1,0 +1,77 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fedsketch import FedsketchError
+from fedsketch.sketch import CSVec
+from fedsketch.sketch.factored import FactoredSketch
+from fedsketch.sketch.layout import plan_layout
+
+SHAPES = {"conv": (12, 5, 3, 3), "bias": (12,), "linear": (31, 50), "scalar": ()}
+GROUPS = {"conv": 2}
+
+
+def matrix_of(sketch):
+    """(parameters, cells): the sketch of each unit vector."""
+    sizes = [math.prod(shape) for shape in SHAPES.values()]
+    units = [dict(zip(SHAPES, unit.split(sizes), strict=True)) for unit in torch.eye(sum(sizes))]
+    return torch.stack([sketch.sketch({name: x.view(SHAPES[name]) for name, x in unit.items()}) for unit in units])
+
+
+def test_csvec_recovers_heavy_hitters_of_both_signs_from_a_sum(device):
+    heavy = torch.zeros(50_000, device=device)
+    heavy[[3, 777, 49_999]] = torch.tensor([100.0, -80.0, 60.0], device=device)
+    sketch = CSVec(50_000, 2000, 5, device=device)
+    sketch.accumulateVec(heavy)
+    sketch.accumulateVec(0.05 * torch.randn_like(heavy))
+    assert sketch.table.shape == (5, 2000)
+    recovered = sketch.unSketch(k=3)
+    assert recovered.count_nonzero() == 3
+    torch.testing.assert_close(recovered, heavy, atol=1, rtol=0)
+
+
+def test_csvec_names_both_shapes_when_they_differ():
+    with pytest.raises(FedsketchError, match=r"\(100,\).*\(99,\)"):
+        CSVec(100, 10, 3, device="cpu").accumulateVec(torch.ones(99))
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3])
+def test_the_factored_sketch_is_a_count_sketch_and_its_decoders_agree_with_its_matrix(rows):
+    sketch = FactoredSketch(plan_layout(SHAPES, GROUPS, 3, rows), seed=5)
+    matrix = matrix_of(sketch)
+    by_row = matrix.view(len(matrix), rows, -1)
+    assert (by_row.count_nonzero(2) == 1).all()
+    torch.testing.assert_close(matrix.norm(dim=1), torch.ones(len(matrix)))
+    table = torch.randn(matrix.shape[1])
+    torch.testing.assert_close(torch.cat([x.flatten() for x in sketch.unsketch(table).values()]), matrix @ table)
+    estimates = rows * (by_row * table.view(rows, -1)).sum(2)
+    torch.testing.assert_close(sketch.medians(table), estimates.quantile(0.5, dim=1))
+    index = torch.tensor([0, 300, 539, 540, 552, 1500, len(matrix) - 1])
+    assert set(sketch.touched(index).tolist()) == set(matrix[index].nonzero()[:, 1].tolist())
+
+
+@given(
+    shapes=st.lists(st.lists(st.integers(20, 300), min_size=1, max_size=2), min_size=1, max_size=6),
+    compression=st.floats(1, 4),
+    rows=st.integers(1, 5),
+)
+def test_a_layout_is_at_least_as_small_as_asked_and_wastes_little(shapes, compression, rows):
+    shapes = {str(i): shape for i, shape in enumerate([*shapes, (400, 400)])}
+    layout = plan_layout(shapes, {}, compression, rows)
+    assert compression <= layout.parameters / layout.cells <= 1.05 * compression
+
+
+def test_the_layout_and_hashes_are_those_of_the_wire_format():
+    shapes = {"w1": (512, 784), "b1": (512,), "w2": (10, 512), "b2": (10,)}
+    layout = plan_layout(shapes, {}, 64, 1)
+    assert [block.folded for block in layout.blocks] == [(72, 72), (512,), (10, 59), (10,)]
+    assert FactoredSketch(layout, 3).touched(torch.tensor([0, 1000, 401_407, 402_000])).tolist() == [1080, 1152, 3044, 5724]
+
+
+def test_a_compression_out_of_reach_names_the_most_that_works():
+    with pytest.raises(FedsketchError, match="allows 100"):
+        plan_layout({"w": (10, 10, 3)}, {}, 101, 1)
+    assert plan_layout({"w": (10, 10, 3)}, {}, 100, 1).cells == 3
