@@ -52,7 +52,18 @@ EXPORT(accumulate) EXPORT(unsketch) EXPORT(fold) EXPORT(unfold) EXPORT(medians) 
 @functools.cache
 def _library(options):
     with tempfile.TemporaryDirectory() as folder:
-        command = ["g++", "-std=c++17", "-shared", "-fPIC", *options, "-x", "c++", "-", "-o", f"{folder}/k.so"]
+        command = [
+            "g++",
+            "-std=c++17",
+            "-shared",
+            "-fPIC",
+            *options,
+            "-x",
+            "c++",
+            "-",
+            "-o",
+            f"{folder}/k.so",
+        ]
         subprocess.run(command, input=PRELUDE + SOURCE + LAUNCHER, text=True, check=True)
         return ctypes.CDLL(f"{folder}/k.so")
 

@@ -97,7 +97,10 @@ def test_an_empty_batch_gives_a_table_of_zeros():
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 @pytest.mark.parametrize("compression", [1, 4])
 def test_an_example_that_is_not_finite_adds_zero(device, bad, compression):
-    (x, y), clipper = examples(device=device), Clipper(network().to(device), cross_entropy, 1.0, compression=compression)
+    (x, y), clipper = (
+        examples(device=device),
+        Clipper(network().to(device), cross_entropy, 1.0, compression=compression),
+    )
     x[0, 0, 0, 0] = bad
     result = clipper((x, y))
     assert result.norms.isfinite().tolist() == [False] + [True] * 6
@@ -140,7 +143,12 @@ def test_an_order_that_was_harmless_in_the_first_batch_is_still_caught():
 
 
 @pytest.mark.parametrize(
-    "layer", [nn.BatchNorm1d(4), nn.BatchNorm1d(4, affine=False).eval(), nn.InstanceNorm1d(4, track_running_stats=True)]
+    "layer",
+    [
+        nn.BatchNorm1d(4),
+        nn.BatchNorm1d(4, affine=False).eval(),
+        nn.InstanceNorm1d(4, track_running_stats=True),
+    ],
 )
 def test_layers_that_keep_or_share_statistics_are_refused_by_name(layer):
     with pytest.raises(FedsketchError, match=rf"'1' \({type(layer).__name__}\)"):

@@ -23,7 +23,9 @@ def nvrtc():
 def machine_code(nvrtc, source, options):
     program, size = ctypes.c_void_p(), ctypes.c_size_t()
     assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernels.cu", 0, None, None) == 0
-    status = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*map(str.encode, options)))
+    status = nvrtc.nvrtcCompileProgram(
+        program, len(options), (ctypes.c_char_p * len(options))(*map(str.encode, options))
+    )
     kind = "ProgramLog" if status else "CUBIN"
     getattr(nvrtc, f"nvrtcGet{kind}Size")(program, ctypes.byref(size))
     buffer = ctypes.create_string_buffer(size.value)
@@ -36,7 +38,8 @@ def machine_code(nvrtc, source, options):
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
 @pytest.mark.parametrize(
-    ("dtype", "rows"), [(torch.float32, 5), (torch.float64, 4), (torch.float16, 1), (torch.bfloat16, 1), (torch.float32, 40)]
+    ("dtype", "rows"),
+    [(torch.float32, 5), (torch.float64, 4), (torch.float16, 1), (torch.bfloat16, 1), (torch.float32, 40)],
 )
 def test_every_kernel_compiles(nvrtc, architecture, dtype, rows):
     code = machine_code(nvrtc, SOURCE, [f"-arch={architecture}", *cuda.options(dtype, rows)])

@@ -58,7 +58,12 @@ def test_the_hash_is_the_one_in_the_wire_format():
     assert (bucket.tolist(), sign.tolist()) == ([393, 394, 392, 590, 397, 950], [1, 1, 1, 1, 1, 1])
 
 
-@given(size=st.integers(1, 40_000), columns=st.sampled_from([1, 2, 7, 64, 1000, 16_385]), rows=st.integers(1, 6), key=keys)
+@given(
+    size=st.integers(1, 40_000),
+    columns=st.sampled_from([1, 2, 7, 64, 1000, 16_385]),
+    rows=st.integers(1, 6),
+    key=keys,
+)
 def test_sketch_and_linear_unsketch_match_the_oracle(where, size, columns, rows, key):
     hash, vector = RotatedHash(size, columns, rows, key), torch.randn(size)
     table = kernels.sketch(vector.to(where), hash)
@@ -103,7 +108,10 @@ def test_fold_and_unfold_match_the_oracle_on_any_axis_and_strides(where, shape, 
     matrix = torch.stack([oracle_sketch(unit, hash)[0] for unit in torch.eye(hash.size)])
     folded = kernels.fold(x.to(where), hash, dim)
     assert_near(folded, (x.double().movedim(dim, -1) @ matrix).movedim(-1, dim))
-    assert_near(kernels.unfold(folded, hash, dim), (folded.cpu().double().movedim(dim, -1) @ matrix.T).movedim(-1, dim))
+    assert_near(
+        kernels.unfold(folded, hash, dim),
+        (folded.cpu().double().movedim(dim, -1) @ matrix.T).movedim(-1, dim),
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])

@@ -11,7 +11,11 @@ from tests.oracle import assert_matches, squared_output
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 small = st.integers(1, 3)
 ways = st.fixed_dictionaries(
-    {"mode": st.sampled_from(["auto", "naive"]), "compression": st.sampled_from([1, 2]), "rows": st.sampled_from([1, 1, 2])}
+    {
+        "mode": st.sampled_from(["auto", "naive"]),
+        "compression": st.sampled_from([1, 2]),
+        "rows": st.sampled_from([1, 1, 2]),
+    }
 )
 
 
@@ -46,6 +50,11 @@ def test_group_norm(device, groups, each, rest, way):
     check(nn.GroupNorm(groups, groups * each), torch.randn(4, groups * each, *rest), way, device)
 
 
-@given(shape=st.lists(st.integers(4, 6), min_size=1, max_size=2), middle=st.lists(small, max_size=2), bias=st.booleans(), way=ways)
+@given(
+    shape=st.lists(st.integers(4, 6), min_size=1, max_size=2),
+    middle=st.lists(small, max_size=2),
+    bias=st.booleans(),
+    way=ways,
+)
 def test_layer_norm(device, shape, middle, bias, way):
     check(nn.LayerNorm(shape, bias=bias), torch.randn(4, *middle, *shape), way, device)

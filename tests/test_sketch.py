@@ -68,7 +68,12 @@ def test_the_layout_and_hashes_are_those_of_the_wire_format():
     shapes = {"w1": (512, 784), "b1": (512,), "w2": (10, 512), "b2": (10,)}
     layout = plan_layout(shapes, {}, 64, 1)
     assert [block.folded for block in layout.blocks] == [(72, 72), (512,), (10, 59), (10,)]
-    assert FactoredSketch(layout, 3).touched(torch.tensor([0, 1000, 401_407, 402_000])).tolist() == [1080, 1152, 3044, 5724]
+    assert FactoredSketch(layout, 3).touched(torch.tensor([0, 1000, 401_407, 402_000])).tolist() == [
+        1080,
+        1152,
+        3044,
+        5724,
+    ]
 
 
 def test_a_compression_out_of_reach_names_the_most_that_works():

@@ -50,7 +50,7 @@ class _Tap(torch.autograd.Function):
         return out.detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.recorder.receive is None:
             raise Unbatchable("the loss takes gradients itself")
         ctx.recorder.receive(ctx.site, gradient, ctx.saved_tensors)
@@ -103,7 +103,11 @@ class Recorder(TorchFunctionMode):
         return _Tap.apply(out, self._anchor, self, Site(name, terms), *(x.detach() for x in saved))
 
     def backward(
-        self, losses: Tensor, weights: Tensor, receive: Callable[[Site, Tensor, Sequence[Tensor]], None], again: bool
+        self,
+        losses: Tensor,
+        weights: Tensor,
+        receive: Callable[[Site, Tensor, Sequence[Tensor]], None],
+        again: bool,
     ) -> None:
         """Sends each site's output gradient to `receive`. With `again`, the graph is kept."""
         if not losses.requires_grad:

@@ -11,7 +11,7 @@ from fedsketch.protocol.settings import Settings
 from fedsketch.protocol.setup import Setup, make_plan
 from fedsketch.protocol.task import Task
 from fedsketch.reports import folder
-from fedsketch.tasks import load_task, resolve
+from fedsketch.tasks import load_task, resolve, with_learning_rate
 
 Exchange = Callable[[bytes], list[bytes]]  # sends one message to all clients, and returns their uploads
 
@@ -28,7 +28,8 @@ def prepare(settings: Settings, engine: str) -> Job:
     device = pick_device(settings.device)
     task = load_task(settings)
     settings = resolve(settings.model_copy(update={"engine": engine}), task.train_size)
-    return Job(task, Server(Setup(settings, make_plan(settings, task.train_size)), task, device))
+    plan = make_plan(settings, task.train_size)
+    return Job(task, Server(Setup(with_learning_rate(settings, plan), plan), task, device))
 
 
 def drive(job: Job, exchange: Exchange) -> None:

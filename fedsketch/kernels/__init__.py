@@ -4,4 +4,15 @@ from fedsketch.kernels.dispatch import accumulate, backend, fold, sketch, unfold
 from fedsketch.kernels.hashing import RotatedHash, derive
 from fedsketch.kernels.top_k import largest, top_k
 
-__all__ = ["RotatedHash", "accumulate", "backend", "derive", "fold", "largest", "sketch", "top_k", "unfold", "unsketch"]
+__all__ = [
+    "RotatedHash",
+    "accumulate",
+    "backend",
+    "derive",
+    "fold",
+    "largest",
+    "sketch",
+    "top_k",
+    "unfold",
+    "unsketch",
+]

@@ -203,7 +203,10 @@ def _above_range(
             for i in range(8):  # the product gathers eight 0/1 bytes into the top byte
                 mask |= (packed[L(8 * group + i)] * L(0x0102040810204080)) >> L(56) << L(8 * i)
             while mask:
-                chunks[L(waiting)], places[L(waiting)] = chunk, place + 64 * group + np.int64(trailing_zeros(mask))
+                chunks[L(waiting)], places[L(waiting)] = (
+                    chunk,
+                    place + 64 * group + np.int64(trailing_zeros(mask)),
+                )
                 waiting += 1
                 mask &= mask - L(1)
         start += width
@@ -226,7 +229,9 @@ def _mark_large(cells: Array, large: Array, bar: float) -> None:
 
 
 @_threaded
-def above(table: Array, large: Array, size: int, key: int, bar: float, index: Array, value: Array, found: Array) -> None:
+def above(
+    table: Array, large: Array, size: int, key: int, bar: float, index: Array, value: Array, found: Array
+) -> None:
     """Each task scans its share of the coordinates into its row of `index` and `value`, and counts."""
     tasks, cells = len(found), table.ravel()
     for task in prange(tasks):

@@ -46,7 +46,10 @@ def _launch(name: str, threads: int, lines: int, hash: RotatedHash, first: Tenso
 
     if threads == 0:
         return
-    args = (*map(scalar, (first, *rest, hash.size, hash.columns, hash.chunks, hash.rows)), np.uint64(hash.key))
+    args = (
+        *map(scalar, (first, *rest, hash.size, hash.columns, hash.chunks, hash.rows)),
+        np.uint64(hash.key),
+    )
     grid = min(-(-threads // _BLOCK), _GRID_LIMITS[0]), min(lines, _GRID_LIMITS[1])
     rows = hash.rows if name in ("medians", "above") else 1
     _start(name, options(first.dtype, rows), grid, args, first.device)

@@ -26,7 +26,8 @@ def backend(device_type: str) -> ModuleType:
         return cuda
     extra = "cuda12" if (torch.version.cuda or "").startswith("12") else "cuda13"
     warnings.warn(
-        f"CuPy is not installed, so CUDA tensors use slow torch code: install fedsketch[{extra}]", stacklevel=2
+        f"CuPy is not installed, so CUDA tensors use slow torch code: install fedsketch[{extra}]",
+        stacklevel=2,
     )
     return reference
 

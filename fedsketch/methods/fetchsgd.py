@@ -18,7 +18,8 @@ class FetchSGD(Method):
         size, columns = self.layout.parameters, self.layout.columns
         self._factored = FactoredSketch(self.layout, self.hash_seed(0))
         self._rotated = kernels.RotatedHash(size, columns, options.rows, self.hash_seed(0))
-        self._k = options.top_k or max(1, columns // 2)
+        # A coordinate costs the broadcast two cells, so by default it is a little smaller than an upload.
+        self._k = options.top_k or max(1, int(0.4 * self.cells))
         if self._k > size:
             raise FedsketchError(f"top-k {self._k} is more than the model's {size} parameters")
 
@@ -36,7 +37,11 @@ class FetchSGD(Method):
             return index, estimates[index], self._factored.touched(index)
         hash = self._rotated
         index, value = kernels.top_k(error.view(hash.rows, -1), hash, self._k)
-        return index, value, torch.cat([row * hash.columns + hash.locate(row, index)[0] for row in range(hash.rows)])
+        return (
+            index,
+            value,
+            torch.cat([row * hash.columns + hash.locate(row, index)[0] for row in range(hash.rows)]),
+        )
 
     def broadcast(self, table: Tensor, state: Tensors) -> Tensors:
         velocity = with_momentum(state, table, self.options.momentum)

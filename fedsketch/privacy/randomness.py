@@ -29,7 +29,9 @@ class Source:
 
     def _words(self, count: int) -> np.ndarray:
         secret = self._label is None
-        return keystream(secrets.token_bytes(32) if secret else hashlib.sha256(str(self._label).encode()).digest(), count)
+        return keystream(
+            secrets.token_bytes(32) if secret else hashlib.sha256(str(self._label).encode()).digest(), count
+        )
 
     def poisson_sample(self, size: int, rate: float) -> Tensor:
         """The indices of a sample that holds each example independently, with probability at most `rate`."""

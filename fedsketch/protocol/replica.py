@@ -48,7 +48,13 @@ class Replica:
         options = Options(compression, rows, settings.top_k, settings.momentum, settings.seed, clip_norm is not None)
         self.method = METHODS[settings.method](self.model, options)
         self.clipper = Clipper(
-            self.model, task.loss, clip_norm or math.inf, "auto", compression, rows=rows, microbatch=settings.microbatch
+            self.model,
+            task.loss,
+            clip_norm or math.inf,
+            "auto",
+            compression,
+            rows=rows,
+            microbatch=settings.microbatch,
         )
         self.round = 0  # how many broadcasts it has applied
         self.state: Tensors = {}

@@ -41,8 +41,9 @@ class Server:
         if not self.expects_uploads:
             raise FedsketchError(f"the plan covers {self.setup.plan.rounds} rounds, and they are over")
         total = self.setup.plan.leave_server(self._sum(uploads), round)
-        # The divisor is the public, expected batch size: the real one is private.
-        broadcast = replica.method.broadcast(total / self.setup.settings.batch_size, self._state)
+        batch_size = self.setup.settings.batch_size  # the public, expected one: the real one is private
+        assert batch_size is not None
+        broadcast = replica.method.broadcast(total / batch_size, self._state)
         data = Message(Kind.UPDATE, round, broadcast).encode()
         replica.apply(broadcast)
         if not replica.weights.sum().isfinite():

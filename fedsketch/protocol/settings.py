@@ -17,7 +17,7 @@ _PRIVACY_CHOICE = ("privacy", "epsilon", "noise_multiplier")
 
 
 class Settings(pydantic.BaseModel):
-    """None stands for a default that depends on other settings; `tasks.defaults.resolve` fills it in."""
+    """None stands for a default that depends on other settings; `tasks.defaults` fills it in."""
 
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 

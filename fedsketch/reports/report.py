@@ -3,7 +3,6 @@
 import sys
 import textwrap
 import time
-from collections import Counter
 from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
@@ -27,7 +26,7 @@ class Report:
         self._settings, self._plan = server.setup.settings, server.setup.plan
         self._out = folder.claim(self._settings)
         self._events = SummaryWriter(str(self._out))
-        self._bytes: Counter[str] = Counter()
+        self._bytes = {"upload": 0.0, "download": 0.0}
         self._metrics: dict[str, float] = {}
         self._began = time.perf_counter()
         # A log cannot redraw a bar, so it gets a line for each evaluation.
@@ -36,8 +35,9 @@ class Report:
     def round_done(self, upload: float, download: float, seconds: dict[str, float]) -> None:
         """Bytes are for one client; `seconds` is by phase."""
         done = self._server.replica.round
-        self._bytes.update(upload=upload, download=download)
-        scalars = {"bytes/upload": upload, "bytes/download": download, "bytes/total": self._bytes.total()}
+        self._bytes["upload"] += upload
+        self._bytes["download"] += download
+        scalars = {"bytes/upload": upload, "bytes/download": download, "bytes/total": sum(self._bytes.values())}
         scalars |= {f"seconds/{phase}": value for phase, value in seconds.items()}
         self._bar.update()
         if done % (self._settings.eval_every or 1) == 0 or done == self._plan.rounds:

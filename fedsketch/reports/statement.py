@@ -7,7 +7,7 @@ from fedsketch.privacy.plan import Plan
 
 def rounded_up(epsilon: float) -> str:
     """Three decimals, never below the bound itself."""
-    return f"{math.ceil(epsilon * 1000) / 1000:g}"
+    return f"{math.ceil(epsilon * 1000) / 1000:.15g}"
 
 
 def privacy_statement(plan: Plan, train_size: int) -> list[str]:

@@ -11,8 +11,8 @@ _TEST_SIZE = 360
 
 
 def scale(pixels: Tensor) -> Tensor:
-    """From 0..16 to -1..1. The constants come from the format, not from the examples."""
-    return pixels / 8 - 1
+    """From 0..16 to -1..3. The range is fixed: statistics of the examples would be a release."""
+    return pixels / 4 - 1
 
 
 def load(folder: Path | None) -> list[tuple[np.ndarray, np.ndarray]]:

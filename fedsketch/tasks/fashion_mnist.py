@@ -30,8 +30,8 @@ _LARGEST_FILE = 48_000_000
 
 
 def scale(pixels: Tensor) -> Tensor:
-    """From 0..255 to -1..1. The constants come from the format, not from the examples."""
-    return pixels.div_(127.5).sub_(1).unsqueeze(1)
+    """From 0..255 to -0.5..2. The range is fixed: statistics of the examples would be a release."""
+    return pixels.div_(102).sub_(0.5).unsqueeze(1)
 
 
 def load(folder: Path | None) -> list[tuple[np.ndarray, np.ndarray]]:

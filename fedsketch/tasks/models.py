@@ -7,8 +7,16 @@ import torch
 from torch import Tensor, nn
 
 
-def mlp(inputs: int, hidden: int) -> nn.Module:
+def mlp(inputs: int, hidden: int) -> nn.Sequential:
     return nn.Sequential(nn.Flatten(), nn.Linear(inputs, hidden), nn.Tanh(), nn.Linear(hidden, 10))
+
+
+def digits_mlp() -> nn.Module:
+    """A short, noisy run cannot undo a random head, so it starts at zero, over livelier features."""
+    model = mlp(64, 256)
+    nn.init.uniform_(model.get_parameter("1.weight"), -0.25, 0.25)
+    nn.init.zeros_(model.get_parameter("3.weight"))
+    return model
 
 
 class _MaxPool(nn.MaxPool2d):
@@ -34,7 +42,7 @@ def cnn(first: int, second: int, hidden: int) -> nn.Module:
 
 
 BUILDERS: dict[str, dict[str, Callable[[], nn.Module]]] = {
-    "digits": {"mlp": partial(mlp, 64, 256)},
+    "digits": {"mlp": digits_mlp},
     "fashion-mnist": {
         "mlp": partial(mlp, 784, 512),
         "cnn": partial(cnn, 16, 32, 32),

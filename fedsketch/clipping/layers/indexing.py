@@ -29,7 +29,15 @@ def subscript(recorder: Recorder, x: Tensor, indices: Any, values: Any = None, a
     return NotImplemented
 
 
-_ALONG_A_DIM = ("index_select", "gather", "index_add", "index_copy", "scatter", "scatter_add", "scatter_reduce")
+_ALONG_A_DIM = (
+    "index_select",
+    "gather",
+    "index_add",
+    "index_copy",
+    "scatter",
+    "scatter_add",
+    "scatter_reduce",
+)
 
 
 @rule(

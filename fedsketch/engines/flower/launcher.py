@@ -69,7 +69,15 @@ def superlink() -> Iterator[dict[str, str]]:
         (home / ".flwr").mkdir()
         config = {"superlink": {"default": "own", "own": {"address": f"127.0.0.1:{port}", "insecure": True}}}
         (home / ".flwr" / "config.toml").write_text(tomli_w.dumps(config))
-        command = ["flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1", "--port", str(port)]
+        command = [
+            "flower-superlink",
+            "--insecure",
+            "--simulation",
+            "--host",
+            "127.0.0.1",
+            "--port",
+            str(port),
+        ]
         try:
             with log.open("w") as output:
                 process = subprocess.Popen(command, cwd=home, env=env, stdout=output, stderr=output)
@@ -99,10 +107,10 @@ def _federation(clients: int, gpus: int) -> str:
     )
 
 
-def simulate(app: Path, federation: str, env: dict[str, str], run_config: str | None = None) -> None:
+def _simulate(app: Path, federation: str, env: dict[str, str]) -> None:
     """`flwr run`, which exits with 0 even when the run fails; so its status is read afterwards."""
     command = ["flwr", "run", str(app), "--stream", "--federation-config", federation]
-    if subprocess.run([*command, *(["--run-config", run_config] if run_config else [])], env=env).returncode:
+    if subprocess.run(command, env=env).returncode:
         raise FedsketchError("flwr run failed")
     deadline = time.monotonic() + _START_SECONDS
     while True:
@@ -138,4 +146,4 @@ def run(settings: Settings) -> None:
         project = {"name": "simulation", "version": __version__, "description": "fedsketch", "license": "MIT"}
         text = tomli_w.dumps({"project": project, "tool": {"flwr": {"app": flower}}})
         (app / "pyproject.toml").write_text(text, encoding="utf-8")
-        simulate(app, _federation(settings.clients, gpus), env)
+        _simulate(app, _federation(settings.clients, gpus), env)

@@ -1,0 +1,175 @@
+import json
+import tomllib
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
+
+from fedsketch.cli import main
+from fedsketch.protocol.settings import Settings, parse, read_file, spelled
+from fedsketch.tasks import load_task, models
+
+
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def summary(out):
+    return json.loads((Path(out) / "summary.json").read_text())
+
+
+def test_a_default_run_meets_its_figures_and_stores_everything(device, capsys):
+    assert main(["run", "--repeatable-noise", "--device", device.type]) == 0
+    (out,) = Path("runs").iterdir()
+    result = summary(out)
+    assert result["accuracy"] >= 0.92
+    assert 2.99 < result["epsilon"] <= 3
+    assert (result["epsilon_against_server"], result["guarantee"], result["kernels"]) == (
+        None,
+        "void",
+        device.type,
+    )
+    assert 8 * max(result["upload_bytes"], result["download_bytes"]) <= 4 * result["parameters"]
+    assert "guarantee is void" in capsys.readouterr().out
+
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 256), nn.Tanh(), nn.Linear(256, 10))
+    model.load_state_dict(load_file(out / "model.safetensors"))
+    x, y = load_task(parse({})).test_data
+    assert (model(x).argmax(1) == y).double().mean() == pytest.approx(result["accuracy"])
+
+    events = EventAccumulator(str(out)).Reload()
+    last = {tag: events.Scalars(tag)[-1] for tag in events.Tags()["scalars"]}
+    assert {event.step for event in last.values()} == {result["rounds"]}
+    for tag, key in {"test/accuracy": "accuracy", "test/loss": "loss", "privacy/epsilon": "epsilon",
+                     "bytes/upload": "upload_bytes", "bytes/download": "download_bytes"}.items():  # fmt: skip
+        assert last[tag].value == pytest.approx(result[key])
+    assert {"seconds/clients", "seconds/server", "seconds/evaluation"} <= last.keys()
+
+
+def test_stored_settings_repeat_the_run_only_with_repeatable_noise():
+    assert (
+        main(
+            [
+                "run",
+                "--rounds",
+                "3",
+                "--noise",
+                "worker",
+                "--repeatable-noise",
+                "--device",
+                "cpu",
+                "--out",
+                "a",
+            ]
+        )
+        == 0
+    )
+    assert main(["run", "--config", "a/settings.toml", "--out", "b"]) == 0
+    for out in "cd":
+        assert main(["run", "--config", "a/settings.toml", "--no-repeatable-noise", "--out", out]) == 0
+    a, b, c, d = (load_file(f"{out}/model.safetensors")["1.weight"] for out in "abcd")
+    assert torch.equal(a, b)
+    assert not torch.equal(c, d)
+    assert summary("c")["guarantee"] == "holds"
+    assert summary("c")["epsilon_against_server"] == summary("c")["epsilon"]
+
+
+def test_a_flag_replaces_the_files_choice_of_noise():
+    Path("s.toml").write_text("epsilon = 1\nrounds = 2")
+    assert main(["run", "--config", "s.toml", "--noise-multiplier", "2", "--out", "a"]) == 0
+    assert main(["run", "--config", "s.toml", "--no-privacy", "--out", "b"]) == 0
+    assert summary("a")["noise_multiplier"] == 2
+    assert (summary("b")["epsilon"], summary("b")["guarantee"]) == (None, "none")
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--epsilom 3", "did you mean 'epsilon'"),
+        ("--method fetch", "'fresh', 'fetchsgd' or 'none'"),
+        ("--rounds many", "rounds = 'many'"),
+        ("--rounds", "expected one argument"),
+        ("--epsilon 0", "epsilon = '0'"),
+        ("--epsilon -1", "epsilon = '-1'"),
+        ("--epsilon nan", "finite"),
+        ("--epsilon 1e-6", "out of reach"),
+        ("--epsilon 1e9", "too large"),
+        ("--epsilon 3 --noise-multiplier 1", "not both"),
+        ("--epsilon 3 --no-privacy", "privacy is off"),
+        ("--noise-multiplier 0", "--no-privacy"),
+        ("--delta 0", "delta"),
+        ("--task fashion-mnist --data-dir nowhere", "nowhere does not exist"),
+        ("--data-dir nowhere", "nowhere"),
+        ("--model cnn", "no model cnn"),
+        ("--batch-size 5000", "1437 training examples"),
+        ("--clients 5000", "1437 training examples"),
+        ("--compression 1e6", "too high"),
+        ("--method none --compression 8", "does not compress"),
+        ("--partition classes --clients 2", "from 5 to 10"),
+        ("--device cuda:99", "not available"),
+        ("--config absent.toml", "absent.toml"),
+        ("--engine flower --epsilon 1e-6", "out of reach"),
+    ],
+)
+def test_a_bad_setting_gets_one_line_and_leaves_nothing(flags, words, capsys):
+    assert main(["run", *flags.split()]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert words in line
+    assert not list(Path().iterdir())
+
+
+def test_batch_norm_gets_one_line(monkeypatch, capsys):
+    monkeypatch.setitem(models.BUILDERS["digits"], "mlp", lambda: nn.Sequential(nn.Linear(64, 10), nn.BatchNorm1d(10)))
+    assert main(["run"]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "'1' (BatchNorm1d) mixes" in line
+    assert not list(Path().iterdir())
+
+
+def test_a_run_is_never_overwritten(capsys):
+    assert main(["run", "--rounds", "1", "--out", "a"]) == 0
+    before = {path: path.read_bytes() for path in Path("a").iterdir()}
+    for out, words in {
+        "a": "already holds a run",
+        "a/summary.json": "is a file",
+        "a/summary.json/b": "cannot write",
+    }.items():
+        assert main(["run", "--rounds", "2", "--out", out]) == 2
+        assert words in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in Path("a").iterdir()} == before
+
+
+def test_a_file_as_people_save_it_reads_like_a_clean_one():
+    Path("s.toml").write_bytes(
+        '\ufeff# réglages\r\nMethod = "FetchSGD"\r\nbatch_size = "64"\r\nno-privacy = true\r\n'.encode()
+    )
+    assert parse(read_file(Path("s.toml"))) == parse({"method": "fetchsgd", "batch-size": 64, "privacy": False})
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (b"round = 3", "did you mean 'rounds'"),
+        (b"epsilon = 0,5", "line 1"),
+        (b"epsilon = true", "true or false"),
+        (b"batch-size = 1\nbatch_size = 2", "given twice"),
+        (b"format = 2", "format 2"),
+        ("rounds = 3".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_a_bad_file_is_explained(text, words, capsys):
+    Path("s.toml").write_bytes(text)
+    assert main(["run", "--config", "s.toml"]) == 2
+    assert words in capsys.readouterr().err
+
+
+def test_flower_and_the_manual_list_every_setting():
+    root, names = Path(__file__).parents[1], set(map(spelled, Settings.model_fields))
+    declared = tomllib.loads((root / "pyproject.toml").read_text())["tool"]["flwr"]["app"]["config"]
+    assert declared.keys() == names - {"engine"}
+    manual = (root / "docs" / "settings.md").read_text()
+    assert not [name for name in names if f"`{name}`" not in manual]

@@ -1,0 +1,220 @@
+"""The premises of the plan's claim: the bound, the sampling, the noise and the accounting."""
+
+import dataclasses
+import math
+
+import pytest
+import torch
+from scipy import optimize, stats
+from torch import nn
+
+from fedsketch import Clipper, FedsketchError
+from fedsketch.clipping.model import layout_of
+from fedsketch.privacy import accounting
+from fedsketch.privacy.plan import Plan
+from fedsketch.privacy.randomness import Source, keystream
+from fedsketch.protocol.client import Clients
+from fedsketch.protocol.server import Server
+from fedsketch.reports.statement import privacy_statement, rounded_up
+from fedsketch.sketch.factored import FactoredSketch
+from fedsketch.tasks import load_task
+from tests.federation import federation, tables_in
+
+PLAN = Plan(sample_rate=0.1, rounds=10, clip_norm=1.0, noise="worker", noise_multiplier=1.0, delta=1e-5)
+
+
+def is_gaussian(values, deviation):
+    """Fails a true sample about once in a billion runs, so it can be used on secret noise."""
+    z = values.flatten().double() / deviation
+    squares = stats.chi2(len(z)).cdf(float(z.square().sum()))
+    return 1e-10 < squares < 1 - 1e-10 and stats.kstest(z.numpy(), "norm").pvalue > 1e-10
+
+
+def assert_deviation(values, deviation):
+    assert is_gaussian(values, deviation)
+    assert not is_gaussian(values, 0.94 * deviation)
+    assert not is_gaussian(values, 1.06 * deviation)
+
+
+@pytest.mark.parametrize("noise", ["server", "worker"])
+@pytest.mark.parametrize("method", ["fresh", "none", "fetchsgd"])
+def test_the_noise_really_added_has_the_accounted_deviation(noise, method):
+    """All examples join, so a run without noise gives the exact tables to subtract."""
+    common = {
+        "clients": 3,
+        "batch-size": 1437,
+        "rounds": 1,
+        "clip-norm": 0.7,
+        "method": method,
+        "compression": 1,
+    }
+    server, clients = federation(**common, noise=noise, epsilon=2)
+    exact_server, exact_clients = federation(**common, privacy=False)
+    exact = tables_in(exact_clients.handle(exact_server.start()))
+    uploads = clients.handle(server.start())
+    seen = []
+    broadcast = server.replica.method.broadcast
+    server.replica.method.broadcast = lambda table, state: broadcast(seen.append(table.clone()) or table, state)
+    server.step(uploads)
+    by_workers, by_server = tables_in(uploads) - exact, 1437 * seen[0].double() - tables_in(uploads).sum(0)
+    deviation = server.setup.plan.noise_multiplier * 0.7
+    assert accounting.epsilon(deviation / 0.7, 1.0, 1, 1e-5) == pytest.approx(2, rel=1e-3)
+    if noise == "worker":
+        for added in by_workers:
+            assert_deviation(added, deviation)
+        assert_deviation(by_workers.sum(0), deviation * 3**0.5)  # the clients' draws are independent
+    else:
+        assert_deviation(by_server, deviation)
+    assert (by_server if noise == "worker" else by_workers).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_an_example_aligned_with_the_hash_moves_the_table_by_at_most_the_bound(device, rows):
+    def loss(model, batch):  # its gradient is the outer product of the example's two vectors
+        return (model(batch[0]) * batch[1]).sum(1)
+
+    model, bound = nn.Linear(256, 128, bias=False).to(device), 0.5
+    sketch = FactoredSketch(layout_of(model, 32, rows), seed=4)
+    x, g = torch.ones(256), torch.ones(128)
+    for _ in range(30):  # power iteration towards the outer product that the sketch stretches most
+        stretched = sketch.unsketch(sketch.sketch({"weight": g.outer(x)}))["weight"]
+        g = nn.functional.normalize(stretched @ x, dim=0)
+        x = nn.functional.normalize(stretched.T @ g, dim=0)
+    assert sketch.sketch({"weight": bound * g.outer(x)}).norm() > 3 * bound  # clipping the gradient would not do
+
+    clipper = Clipper(model, loss, bound, compression=32, rows=rows)
+    others = torch.randn(20, 256), torch.randn(20, 128)
+    without = clipper([part.to(device) for part in others], seed=4).table
+    for size in (bound, 1e3, 1e15):
+        batch = [torch.cat([part, new[None]]).to(device) for part, new in zip(others, (size * x, g), strict=True)]
+        assert (clipper(batch, seed=4).table - without).norm() == pytest.approx(bound, rel=1e-5)
+
+
+def test_products_that_cancel_cannot_hide_an_example_from_its_norm():
+    clipper = Clipper(nn.Linear(64, 64, bias=False), lambda m, b: (m(b[0]) * b[1]).sum((1, 2)), 1.0)
+    for _ in range(50):
+        x, g = 1e3 * torch.randn(64), torch.randn(64)
+        batch = torch.stack([x, x + 0.1 * torch.randn(64)])[None], torch.stack([g, -g])[None]
+        assert clipper(batch).table.norm() <= 1.001
+
+
+@pytest.mark.parametrize("method", ["fresh", "fetchsgd", "none"])
+def test_one_more_example_moves_a_real_upload_by_at_most_the_bound(method):
+    server, _ = federation(method=method, clients=1, **{"batch-size": 1437})
+    task, cpu = load_task(server.setup.settings), torch.device("cpu")
+    x, y = task.client_data(0)
+    uploads = []
+    for data in ((x[:40], y[:40]), (torch.cat([x[:40], 100 * x[40:41]]), y[:41])):
+        neighbour = dataclasses.replace(task, client_data=lambda _, data=data: data)
+        uploads += Clients(server.setup, neighbour, [0], cpu).handle(server.start())
+    first, second = tables_in(uploads)
+    assert len(uploads[0]) == len(uploads[1])
+    assert 0 < (first - second).norm() <= server.setup.plan.clip_norm * (1 + 1e-5)
+
+
+def test_a_client_with_no_examples_still_sends_its_noise():
+    server, _ = federation(method="none", noise="worker", clients=1)
+    task = dataclasses.replace(
+        load_task(server.setup.settings), client_data=lambda _: (torch.zeros(0, 64), torch.zeros(0))
+    )
+    uploads = Clients(server.setup, task, [0], torch.device("cpu")).handle(server.start())
+    assert_deviation(tables_in(uploads), server.setup.plan.noise_multiplier * server.setup.plan.clip_norm)
+
+
+def test_a_model_with_batch_norm_is_refused_before_anything_is_sent():
+    server, _ = federation()
+    task = dataclasses.replace(load_task(server.setup.settings), build_model=lambda: nn.BatchNorm1d(64))
+    with pytest.raises(FedsketchError, match="BatchNorm1d"):
+        Server(server.setup, task, torch.device("cpu"))
+
+
+@pytest.mark.filterwarnings("ignore:Optimal order")
+@pytest.mark.parametrize(
+    ("target", "rate", "rounds"),
+    [(3, 2048 / 60000, 1172), (3, 0.25, 100), (1, 0.001, 5000), (8, 0.01, 2000), (0.5, 1, 3)],
+)
+def test_calibrated_epsilon_agrees_with_opacus(target, rate, rounds):
+    accountant = pytest.importorskip("opacus.accountants").PRVAccountant()
+    multiplier = accounting.calibrate(target, rate, rounds, 1e-5)
+    ours = accounting.epsilon(multiplier, rate, rounds, 1e-5)
+    assert 0.998 * target <= ours <= target
+    accountant.history = [(multiplier, rate, rounds)]
+    assert ours == pytest.approx(accountant.get_epsilon(1e-5, eps_error=0.004 * target), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("multiplier", "rounds", "delta"), [(1, 1, 1e-5), (0.1, 100, 1e-5), (30, 1000, 1e-10), (1000, 5, 1e-5)]
+)
+def test_epsilon_is_just_above_the_exact_one_where_that_is_known(multiplier, rounds, delta):
+    """Without sampling the rounds add up to one Gaussian mechanism, whose curve has a closed form."""
+    mu = math.sqrt(rounds) / multiplier
+
+    def excess(e):
+        return stats.norm.cdf(mu / 2 - e / mu) - math.exp(e + stats.norm.logcdf(-mu / 2 - e / mu)) - delta
+
+    exact = optimize.brentq(excess, 0, 1e5)
+    assert exact <= accounting.epsilon(multiplier, 1.0, rounds, delta) <= 1.005 * exact
+
+
+def test_the_stream_is_chacha20():
+    assert keystream(bytes(32), 2).tobytes().hex() == "76b8e0ada0f13d90405d6ae55386bd28"  # RFC 8439, A.1
+
+
+def test_secret_draws_never_repeat_and_ignore_every_seed():
+    draws = []
+    for _ in range(3):
+        torch.manual_seed(0)
+        draws.append(PLAN.leave_client(torch.zeros(50_001), 0, 0))
+    assert_deviation(torch.stack(draws).sum(0), 3**0.5)
+    assert not torch.equal(PLAN.sample(1000, 0, 0), PLAN.sample(1000, 0, 0))
+
+
+def test_repeatable_draws_repeat_but_differ_between_clients_and_rounds():
+    plan, zeros = dataclasses.replace(PLAN, repeatable_seed=0), torch.zeros(50_000)
+    assert torch.equal(plan.leave_client(zeros, 1, 2), plan.leave_client(zeros, 1, 2))
+    assert_deviation(sum(plan.leave_client(zeros, c, r) for c in (0, 1) for r in (0, 1)), 2)
+
+
+def test_sampling_is_poisson_at_the_planned_rate():
+    joined = torch.zeros(4000, 200)
+    for round, row in enumerate(joined):
+        row[Source(str(round)).poisson_sample(200, 0.1)] = 1
+    assert joined.mean(0).tolist() == pytest.approx([0.1] * 200, abs=0.02)
+    assert joined.mean() == pytest.approx(0.1, rel=0.01)
+    assert joined.sum(1).var() == pytest.approx(200 * 0.1 * 0.9, rel=0.1)  # a fixed batch size would give 0
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"clip_norm": None},
+        {"clip_norm": math.inf},
+        {"noise_multiplier": 0},
+        {"delta": 0},
+        {"sample_rate": 1.5},
+    ],
+)
+def test_a_plan_that_cannot_be_accounted_is_refused(change):
+    with pytest.raises(FedsketchError):
+        dataclasses.replace(PLAN, **change)
+
+
+@pytest.mark.parametrize(
+    ("change", "words", "against_server"),
+    [
+        ({}, "holds against the server", True),
+        ({"noise": "server"}, "server is trusted", False),
+        ({"repeatable_seed": 0}, "void", True),
+        ({"noise": None}, "Privacy: none", False),
+        ({"delta": 0.01}, "it is weak", True),
+    ],
+)
+def test_the_statement_names_what_holds(change, words, against_server):
+    plan = dataclasses.replace(PLAN, **change)
+    assert words in " ".join(privacy_statement(plan, 1000))
+    assert plan.epsilon_against_server() == (plan.epsilon() if against_server else None)
+
+
+@pytest.mark.parametrize("epsilon", [2.9991, 0.00004, 1234.5641, 123456.7])
+def test_a_printed_epsilon_is_never_below_the_bound(epsilon):
+    assert epsilon <= float(rounded_up(epsilon)) <= epsilon + 0.001

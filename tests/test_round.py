@@ -1,0 +1,144 @@
+import copy
+import dataclasses
+
+import pytest
+import torch
+from torch import nn
+
+from fedsketch import FedsketchError, kernels
+from fedsketch.methods import METHODS, Options
+from fedsketch.protocol import wire
+from fedsketch.protocol.replica import learning_rate
+from fedsketch.protocol.settings import parse
+from fedsketch.sketch.factored import FactoredSketch
+from fedsketch.tasks import load_task
+from tests.federation import federation, train
+
+
+@pytest.mark.parametrize(
+    ("method", "privacy", "least"),
+    [
+        ("fresh", {}, 0.92),
+        ("fresh", {"noise": "worker"}, 0.8),
+        ("fresh", {"privacy": False}, 0.95),
+        ("fresh", {"privacy": False, "clip-norm": 1}, 0.95),
+        ("none", {}, 0.92),
+        ("none", {"privacy": False}, 0.95),
+        ("fetchsgd", {}, 0.8),
+        ("fetchsgd", {"noise": "worker"}, 0.6),
+        ("fetchsgd", {"privacy": False}, 0.9),
+    ],
+)
+def test_each_method_learns_on_its_defaults_and_the_replicas_agree(method, privacy, least):
+    server, clients = federation(method=method, **privacy, **{"repeatable-noise": True})
+    assert train(server, clients) >= least
+    assert torch.equal(server.replica.weights, clients.replica.weights)
+
+
+def test_without_privacy_or_compression_a_run_is_torchs_sgd():
+    values = {"batch-size": 1437, "rounds": 4, "lr": 0.1, "weight-decay": 0.05, "lr-schedule": "cosine"}
+    server, clients = federation(method="none", privacy=False, clients=3, microbatch=200, **values)
+    model, task = copy.deepcopy(server.replica.model).double(), load_task(parse({"clients": 1}))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    schedule, (x, y) = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 4), task.client_data(0)
+    for _ in range(4):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x.double()), y).backward()
+        for parameter in model.parameters():
+            parameter.data *= 1 - 0.05 * schedule.get_last_lr()[0]
+        optimizer.step()
+        schedule.step()
+    train(server, clients)
+    torch.testing.assert_close(server.replica.weights, nn.utils.parameters_to_vector(model.parameters()).float())
+
+
+@pytest.mark.parametrize(("schedule", "rates"), [("linear", [2, 1.5, 1, 0.5]), ("constant", [2, 2, 2, 2])])
+def test_schedules(schedule, rates):
+    assert [learning_rate(parse({"lr": 2, "rounds": 4, "lr-schedule": schedule}), t) for t in range(4)] == rates
+
+
+def matrix_of(sketch):
+    """(parameters, cells) for a function that sketches a 12 x 20 weight."""
+    return torch.stack([sketch({"weight": unit.view(12, 20)}) for unit in torch.eye(240)])
+
+
+def test_fresh_follows_its_dense_arithmetic_with_a_new_hash_each_round():
+    method = METHODS["fresh"](nn.Linear(20, 12, bias=False), Options(3, 1, None, 0.9, 0, True))
+    state, velocity, matrices = {}, 0, []
+    for round in range(3):
+        matrices.append(matrix_of(lambda x, round=round: method.sketch(x, round)))
+        table = torch.randn(method.cells)
+        velocity = 0.9 * velocity + matrices[-1] @ table
+        torch.testing.assert_close(method.direction(method.broadcast(table, {}), round, state), velocity)
+    assert not torch.equal(matrices[0], matrices[1])
+
+
+@pytest.mark.parametrize("clipped", [True, False])
+def test_fetchsgd_follows_its_dense_arithmetic(clipped):
+    method = METHODS["fetchsgd"](nn.Linear(20, 12, bias=False), Options(1, 3, 6, 0.9, 0, clipped))
+    factored = FactoredSketch(method.layout, method.hash_seed(0))
+    matrix = matrix_of(factored.sketch if clipped else lambda x: method.sketch(x, 0))
+    inverse = (matrix.sign() / matrix.abs().max()).view(240, 3, -1)
+    state, velocity, error = {}, 0, 0
+    for round in range(4):
+        table = torch.randn(method.cells)
+        velocity = 0.9 * velocity + table
+        error = error + velocity
+        estimates = (inverse * error.view(3, -1)).sum(2).median(1).values
+        top = kernels.largest(estimates.round(decimals=4), 6)
+        kept = matrix[top].abs().sum(0) == 0
+        velocity, error = velocity * kept, error * kept
+        expected = torch.zeros(240).index_copy(0, top, estimates[top])
+        torch.testing.assert_close(method.direction(method.broadcast(table, state), round, {}), expected)
+
+
+def test_a_client_answers_no_round_twice_and_none_beyond_the_plan():
+    server, clients = federation(rounds=2)
+    start = server.start()
+    first = server.step(clients.handle(start))
+    uploads = clients.handle(first)
+    for replayed in (start, first):
+        with pytest.raises(FedsketchError, match="in round 1 received"):
+            clients.handle(replayed)
+    last = server.step(uploads)
+    assert clients.handle(last) == []
+    with pytest.raises(FedsketchError):
+        clients.handle(dataclasses.replace(wire.decode(last), round=2).encode())
+    with pytest.raises(FedsketchError, match="they are over"):
+        server.step(uploads)
+
+
+def altered(**change):
+    return lambda uploads: [dataclasses.replace(wire.decode(uploads[0]), **change).encode(), *uploads[1:]]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda uploads: uploads[1:], r"missing \[0\]"),
+        (lambda uploads: [*uploads, uploads[1]], r"unexpected \[1\]"),
+        (lambda uploads: [uploads[0][:-3], *uploads[1:]], "damaged"),
+        (lambda uploads: [b"\x80\x04pickle" * 4, *uploads[1:]], "not a fedsketch message"),
+        (lambda uploads: [b"FSKM\x02" + uploads[0][5:], *uploads[1:]], "format 2"),
+        (altered(round=1), "client 0 did not send an upload for round 1"),
+        (altered(tensors={"table": torch.ones(1)}), "client 0 did not send a table"),
+        (altered(tensors={"table": torch.full((19210,), torch.nan)}), "not finite"),
+    ],
+)
+def test_a_bad_upload_is_named_and_changes_nothing(spoil, words):
+    server, clients = federation(clients=2, method="none")
+    uploads, before = clients.handle(server.start()), server.replica.weights.clone()
+    with pytest.raises(FedsketchError, match=words):
+        server.step(spoil(uploads))
+    assert torch.equal(server.replica.weights, before)
+
+
+def test_the_wire_format_is_fixed():
+    data = wire.Message(wire.Kind.UPLOAD, 7, {"table": torch.tensor([1.0])}, client=3, kernels="cuda").encode()
+    assert data[:16].hex() == "46534b4d010201000700000003000000"
+    assert wire.decode(data).tensors["table"].tolist() == [1.0]
+
+
+def test_divergence_stops_with_advice():
+    with pytest.raises(FedsketchError, match="lower the learning rate"):
+        train(*federation(privacy=False, lr=1e38, rounds=20))
