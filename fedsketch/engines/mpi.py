@@ -66,23 +66,35 @@ def _share_machine(world: "Intracomm") -> int:
     return machine.Get_rank()
 
 
-def _serve(world: "Intracomm", settings: Settings) -> None:
-    job, ranks = prepare(settings, "mpi"), world.Get_size()
+def _send_all(world: "Intracomm", message: bytes, clients: int) -> None:
+    _finish([world.Isend(message, rank) for rank in range(1, min(world.Get_size(), clients + 1))])
+
+
+def _serve(world: "Intracomm", settings: Settings) -> FedsketchError | None:
+    """A refusal before the start is returned, and the other ranks are sent home, so that it is one line."""
+    try:
+        job, ranks = prepare(settings, "mpi"), world.Get_size()
+    except FedsketchError as refusal:
+        _send_all(world, b"", settings.clients)
+        return refusal
     held = _clients_of(0, ranks, settings.clients)
     own = Clients(job.server.setup, job.task, held, job.server.replica.device) if held else None
 
     def exchange(message: bytes) -> list[bytes]:
-        _finish([world.Isend(message, rank) for rank in range(1, min(ranks, settings.clients + 1))])
+        _send_all(world, message, settings.clients)
         uploads = own.handle(message) if own else []
         while job.server.expects_uploads and len(uploads) < settings.clients:
             uploads.append(_receive(world, _mpi().ANY_SOURCE))
         return uploads
 
     drive(job, exchange)
+    return None
 
 
 def _train(world: "Intracomm", held: range, local_rank: int) -> None:
     message = _receive(world, 0)
+    if not message:
+        return
     setup = Setup.from_start(message)
     clients = Clients(setup, load_task(setup.settings), held, pick_device(setup.settings.device, local_rank))
     while uploads := clients.handle(message):
@@ -94,18 +106,18 @@ def _abort(world: "Intracomm", error: BaseException) -> NoReturn:
     """Without Abort the other ranks would wait for ever."""
     if not isinstance(error, FedsketchError | KeyboardInterrupt):
         traceback.print_exception(error)
-    print(f"fedsketch: error on rank {world.Get_rank()}: {error or 'interrupted'}", file=sys.stderr, flush=True)
+    print(f"fedsketch: error on rank {world.Get_rank()}: {str(error) or type(error).__name__}", file=sys.stderr, flush=True)
     time.sleep(0.2)  # the launcher drops output that it has not forwarded yet
     world.Abort(2 if isinstance(error, FedsketchError) else 1)
 
 
 def run(settings: Settings) -> None:
     world = _mpi().COMM_WORLD
-    rank, ranks = world.Get_rank(), world.Get_size()
+    rank, ranks, refusal = world.Get_rank(), world.Get_size(), None
     try:
         local_rank = _share_machine(world)
         if rank == 0:
-            _serve(world, settings)
+            refusal = _serve(world, settings)
         elif held := _clients_of(rank, ranks, settings.clients):
             _train(world, held, local_rank)
         _finish([world.Ibarrier()])
@@ -113,3 +125,5 @@ def run(settings: Settings) -> None:
         if ranks == 1:
             raise
         _abort(world, error)
+    if refusal:
+        raise refusal
