@@ -44,7 +44,7 @@ def test_a_default_run_meets_its_figures_and_stores_everything(device, capsys):
     events = EventAccumulator(str(out)).Reload()
     last = {tag: events.Scalars(tag)[-1] for tag in events.Tags()["scalars"]}
     assert {event.step for event in last.values()} == {result["rounds"]}
-    for tag, key in {"test/accuracy": "accuracy", "test/loss": "loss", "privacy/epsilon": "epsilon",
+    for tag, key in {"test/accuracy": "accuracy", "test/loss": "loss", "privacy/void_epsilon": "epsilon",
                      "bytes/upload": "upload_bytes", "bytes/download": "download_bytes"}.items():  # fmt: skip
         assert last[tag].value == pytest.approx(result[key])
     assert {"seconds/clients", "seconds/server", "seconds/evaluation"} <= last.keys()
@@ -101,6 +101,9 @@ def test_a_flag_replaces_the_files_choice_of_noise():
         ("--epsilon 3 --noise-multiplier 1", "not both"),
         ("--epsilon 3 --no-privacy", "privacy is off"),
         ("--noise-multiplier 0", "--no-privacy"),
+        ("--noise-multiplier 0.295 --batch-size 1437", "above 500"),
+        ("--noise-multiplier 0.1 --batch-size 1437 --rounds 1000000", "above 500"),
+        ("--delta 1e-10 --rounds 300000", "cannot be accounted"),
         ("--delta 0", "delta"),
         ("--task fashion-mnist --data-dir nowhere", "nowhere does not exist"),
         ("--data-dir nowhere", "nowhere"),

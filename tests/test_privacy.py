@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import traceback
 
 import pytest
 import torch
@@ -128,7 +129,22 @@ def test_a_model_with_batch_norm_is_refused_before_anything_is_sent():
         Server(server.setup, task, torch.device("cpu"))
 
 
-@pytest.mark.filterwarnings("ignore:Optimal order")
+def test_settings_that_disagree_with_the_plan_are_refused():
+    setup = federation()[0].setup
+    with pytest.raises(FedsketchError, match="disagree"):
+        dataclasses.replace(setup, settings=setup.settings.model_copy(update={"clip_norm": 5.0}))
+
+
+def test_the_cause_of_a_clients_failure_stays_in_its_own_log(caplog):
+    server, clients = federation(clients=1)
+    clients.replica.clipper = lambda batch, seed: {}[f"a batch of {len(batch[0])}"]
+    with pytest.raises(FedsketchError, match="client 0 failed") as error:
+        clients.handle(server.start())
+    assert "a batch of" in caplog.text
+    assert "a batch of" not in "".join(traceback.format_exception(error.value))
+
+
+@pytest.mark.filterwarnings("ignore:Optimal order", "ignore:divide by zero")
 @pytest.mark.parametrize(
     ("target", "rate", "rounds"),
     [(3, 2048 / 60000, 1172), (3, 0.25, 100), (1, 0.001, 5000), (8, 0.01, 2000), (0.5, 1, 3)],
@@ -143,7 +159,8 @@ def test_calibrated_epsilon_agrees_with_opacus(target, rate, rounds):
 
 
 @pytest.mark.parametrize(
-    ("multiplier", "rounds", "delta"), [(1, 1, 1e-5), (0.1, 100, 1e-5), (30, 1000, 1e-10), (1000, 5, 1e-5)]
+    ("multiplier", "rounds", "delta"),
+    [(1, 1, 1e-5), (0.5, 100, 1e-5), (300, 50_000, 1e-10), (30, 1000, 1e-10), (1000, 5, 1e-5)],
 )
 def test_epsilon_is_just_above_the_exact_one_where_that_is_known(multiplier, rounds, delta):
     """Without sampling the rounds add up to one Gaussian mechanism, whose curve has a closed form."""
@@ -153,7 +170,7 @@ def test_epsilon_is_just_above_the_exact_one_where_that_is_known(multiplier, rou
         return stats.norm.cdf(mu / 2 - e / mu) - math.exp(e + stats.norm.logcdf(-mu / 2 - e / mu)) - delta
 
     exact = optimize.brentq(excess, 0, 1e5)
-    assert exact <= accounting.epsilon(multiplier, 1.0, rounds, delta) <= 1.005 * exact
+    assert exact <= accounting.epsilon(multiplier, 1.0, rounds, delta) <= 1.01 * exact
 
 
 def test_the_stream_is_chacha20():

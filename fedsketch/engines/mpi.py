@@ -106,7 +106,11 @@ def _abort(world: "Intracomm", error: BaseException) -> NoReturn:
     """Without Abort the other ranks would wait for ever."""
     if not isinstance(error, FedsketchError | KeyboardInterrupt):
         traceback.print_exception(error)
-    print(f"fedsketch: error on rank {world.Get_rank()}: {str(error) or type(error).__name__}", file=sys.stderr, flush=True)
+    print(
+        f"fedsketch: error on rank {world.Get_rank()}: {str(error) or type(error).__name__}",
+        file=sys.stderr,
+        flush=True,
+    )
     time.sleep(0.2)  # the launcher drops output that it has not forwarded yet
     world.Abort(2 if isinstance(error, FedsketchError) else 1)
 

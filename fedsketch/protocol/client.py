@@ -1,5 +1,6 @@
 """The clients' step: sample, sketch each example, clip, sum, add worker noise, encode."""
 
+import logging
 from collections.abc import Iterable
 
 import torch
@@ -18,7 +19,7 @@ _UNCLIPPED_MICROBATCH = 1024
 
 
 class Clients:
-    """The clients that one process holds. They share a replica, and nothing that depends on their data."""
+    """The clients that one process holds. They share a replica, whose weights follow the broadcasts alone."""
 
     def __init__(self, setup: Setup, task: Task, ids: Iterable[int], device: torch.device) -> None:
         self._plan, self._task = setup.plan, task
@@ -41,14 +42,19 @@ class Clients:
         return [self._upload(client) for client in self._data] if replica.round < self._plan.rounds else []
 
     def _upload(self, client: int) -> bytes:
+        try:
+            return self._encoded_table(client)
+        except Exception:  # an engine may carry the error to the server, and its text may depend on the batch
+            logging.getLogger(__name__).exception("client %d failed", client)
+            raise FedsketchError(f"client {client} failed, and the cause is in its own log") from None
+
+    def _encoded_table(self, client: int) -> bytes:
         replica, data = self.replica, self._data[client]
         batch = take(data, self._plan.sample(size_of(data), client, replica.round).to(replica.device))
         if self._plan.clip_norm is None:
             table = replica.method.sketch(self._gradient(batch), replica.round)
         else:
-            # TF32 would round the sum more coarsely than the norms that bound it.
-            with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-                table = replica.clipper(batch, replica.method.hash_seed(replica.round)).table
+            table = replica.clipper(batch, replica.method.hash_seed(replica.round)).table
         table = self._plan.leave_client(table, client, replica.round)
         return Message(Kind.UPLOAD, replica.round, {"table": table}, client, replica.kernels).encode()
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from dataclasses import dataclass
 
 from fedsketch.errors import FedsketchError
@@ -19,7 +20,7 @@ def make_plan(settings: Settings, train_size: int) -> Plan:
     rate, multiplier = settings.batch_size / train_size, settings.noise_multiplier or 0.0
     if settings.epsilon is not None:
         multiplier = accounting.calibrate(settings.epsilon, rate, settings.rounds, settings.delta)
-    return Plan(
+    plan = Plan(
         sample_rate=rate,
         rounds=settings.rounds,
         clip_norm=settings.clip_norm,
@@ -28,12 +29,30 @@ def make_plan(settings: Settings, train_size: int) -> Plan:
         delta=settings.delta,
         repeatable_seed=settings.seed if settings.repeatable_noise else None,
     )
+    if plan.epsilon() == math.inf:
+        raise FedsketchError(
+            f"noise-multiplier {multiplier:g} gives an epsilon above {accounting.MOST_EPSILON:g}, which protects "
+            "nobody: raise it, or use --no-privacy"
+        )
+    return plan
 
 
 @dataclass(frozen=True)
 class Setup:
     settings: Settings
     plan: Plan
+
+    def __post_init__(self) -> None:
+        """The clipper and the reports read the settings, and the noise reads the plan."""
+        settings, plan = self.settings, self.plan
+        asked = (
+            settings.clip_norm,
+            settings.rounds,
+            settings.noise if settings.privacy else None,
+            settings.repeatable_noise,
+        )
+        if asked != (plan.clip_norm, plan.rounds, plan.noise, plan.repeatable_seed is not None):
+            raise FedsketchError("the settings and the privacy plan disagree")
 
     def as_json(self) -> str:
         return json.dumps({"settings": self.settings.as_mapping(), "plan": dataclasses.asdict(self.plan)})

@@ -51,7 +51,7 @@ class Report:
         scalars = {f"test/{name}": value for name, value in self._metrics.items()}
         spent = "no privacy"
         if epsilon is not None:
-            scalars["privacy/epsilon"] = epsilon
+            scalars["privacy/void_epsilon" if self._settings.repeatable_noise else "privacy/epsilon"] = epsilon
             spent = f"epsilon {rounded_up(epsilon)}" + (" (void)" if self._settings.repeatable_noise else "")
         status = (
             f"accuracy {self._metrics['accuracy']:.1%}, {spent}, "
