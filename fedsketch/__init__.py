@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from fedsketch.errors import FedsketchError
 
 if TYPE_CHECKING:
-    from fedsketch.clipping import Clipper
+    from fedsketch.clipping import Clipper, register_rule, replace_batch_norm
 
-__all__ = ["Clipper", "FedsketchError"]
+__all__ = ["Clipper", "FedsketchError", "register_rule", "replace_batch_norm"]
 __version__ = "0.1.0"
 
 

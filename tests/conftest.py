@@ -3,20 +3,23 @@ import sysconfig
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 settings.register_profile(
     "seeded",
     derandomize=True,
     deadline=None,
     max_examples=30,
-    database=None,
+    database=None, phases=[Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 
 # Commands that the tests start come from this environment, activated or not.
 os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
 
 
 def pytest_collection_modifyitems(items):

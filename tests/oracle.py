@@ -10,11 +10,14 @@ from fedsketch.clipping.batches import mapped, size_of, take
 from fedsketch.clipping.model import layout_of
 from fedsketch.sketch.factored import FactoredSketch
 
+MODES = ["auto", "fused", "reweight", "naive"]
+
 
 def gradients(model, loss_fn, batch):
     """For each example, each trainable parameter's gradient."""
     model = copy.deepcopy(model).double().cpu()
-    batch = mapped(batch, lambda x: x.double().cpu() if x.is_floating_point() else x.cpu())
+    # Contiguous, because torch's own GroupNorm crashes on a channels-last input that needs no gradient.
+    batch = mapped(batch, lambda x: x.double().cpu().contiguous() if x.is_floating_point() else x.cpu())
     named = {name: p for name, p in model.named_parameters() if p.requires_grad}
     for i in range(size_of(batch)):
         loss = loss_fn(model, take(batch, [i])).sum()

@@ -5,10 +5,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
-from fedsketch import Clipper, FedsketchError
+from fedsketch import Clipper, FedsketchError, register_rule, replace_batch_norm
+from fedsketch.clipping.model import layout_of
 from fedsketch.tasks.classification import cross_entropy
-from tests.oracle import Wired, assert_matches, gradients, squared_output
+from tests.oracle import MODES, Wired, assert_matches, gradients, squared_output, tables
 
 
 def network():
@@ -96,10 +98,11 @@ def test_an_empty_batch_gives_a_table_of_zeros():
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 @pytest.mark.parametrize("compression", [1, 4])
-def test_an_example_that_is_not_finite_adds_zero(device, bad, compression):
+@pytest.mark.parametrize("mode", MODES)
+def test_an_example_that_is_not_finite_adds_zero(device, bad, compression, mode):
     (x, y), clipper = (
         examples(device=device),
-        Clipper(network().to(device), cross_entropy, 1.0, compression=compression),
+        Clipper(network().to(device), cross_entropy, 1.0, mode, compression),
     )
     x[0, 0, 0, 0] = bad
     result = clipper((x, y))
@@ -118,9 +121,28 @@ def test_tied_repeated_and_unused_parameters_share_one_norm(device, compression)
     assert_matches(model.to(device), squared_output, (torch.randn(5, 2, 20, device=device),), compression=compression)
 
 
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        return gradient * weight, (gradient * x).sum((0, 1))
+
+
+def sorted_time_first(layer, x):
+    order = x.sum((1, 2)).argsort()
+    return layer(layer(x).transpose(0, 1)[:, order])[:, order.argsort()].transpose(0, 1)
+
+
 HIDDEN_USES = {
-    "no rule": lambda m, x: m.a(x) * m.a.weight.logsumexp(1).cumsum(0).mul(x).sin(),
-    "time first": lambda m, x: m.a(x.transpose(0, 1)).transpose(0, 1),
+    "no rule": lambda m, x: torch.einsum("bti,oi->bto", m.a(x), m.a.weight),
+    "a function of its own": lambda m, x: Scale.apply(m.a(x), m.a.bias),
+    "recomputed": lambda m, x: checkpoint(lambda x: m.a(m.a(x).tanh()), x, use_reentrant=False),
+    "sorted, time first": lambda m, x: sorted_time_first(m.a, x),
     "time first, flattened": lambda m, x: m.a(x.transpose(0, 1).flatten(0, 1)).view(3, -1, 6).transpose(0, 1),
     "reversed": lambda m, x: m.a(m.a(x).flip(0)).flip(0),
     "sorted by the data": lambda m, x: m.a(m.a(x)[(order := x.sum((1, 2)).argsort())])[order.argsort()],
@@ -131,7 +153,7 @@ HIDDEN_USES = {
 @pytest.mark.parametrize("compression", [1, 2])
 def test_what_the_rules_cannot_follow_takes_the_general_path(name, compression):
     model = Wired(HIDDEN_USES[name], a=nn.Linear(6, 6))
-    assert_matches(model, squared_output, (torch.randn(3, 3, 6),), compression=compression, slow=True)
+    assert_matches(model, squared_output, (torch.randn(5, 3, 6),), compression=compression, slow=True)
 
 
 def test_an_order_that_was_harmless_in_the_first_batch_is_still_caught():
@@ -184,6 +206,10 @@ def test_mixing_too_faint_to_refuse_still_cannot_break_the_bound(detached):
     [
         ({"max_norm": 0}, None, "max_norm"),
         ({"max_norm": math.nan}, None, "max_norm"),
+        ({"max_norm": [1.0]}, None, "1 bounds for 10"),
+        ({"max_norm": {"0": 1.0}}, None, "no bound for parameter '1.weight'"),
+        ({"max_norm": {"": 1.0, "9": 1.0}}, None, "'9', which covers no"),
+        ({"whole": ["bias"]}, None, "'bias' is not a trainable"),
         ({"mode": "quick"}, None, "mode must be"),
         ({"compression": 0.5}, None, "compression"),
         ({"loss_fn": lambda m, b: cross_entropy(m, b).mean()}, examples(), "one loss for each example"),
@@ -194,3 +220,140 @@ def test_mixing_too_faint_to_refuse_still_cannot_break_the_bound(detached):
 def test_bad_arguments_are_named(options, batch, words):
     with pytest.raises(FedsketchError, match=words):
         Clipper(**{"model": network(), "loss_fn": cross_entropy, "max_norm": 1.0, **options})(batch)
+
+
+@pytest.mark.parametrize("mode", [*MODES, "elegant"])
+@pytest.mark.parametrize("compression", [1, 4])
+def test_per_layer_bounds_clip_each_layer_by_its_own_norm(device, mode, compression):
+    model, batch = network().to(device), examples(device=device)
+    expected, blocks = tables(model, cross_entropy, batch, compression), layout_of(model, compression, 1).blocks
+    by_module = {"0": 0.3, "4.bias": 0.01, "": 0.5}
+    each = [0.02 * (i + 1) for i in range(len(blocks))]
+    owners = [next(key for key in by_module if block.name.startswith(key)) for block in blocks]
+    for max_norm, keys in ((by_module, owners), (each, range(len(blocks)))):
+        owner = [key for key, block in zip(keys, blocks, strict=True) for _ in range(block.cells)]
+        table = torch.zeros(len(owner), dtype=torch.float64)
+        for key in set(keys):
+            cells = torch.tensor([cell == key for cell in owner])
+            table[cells] = (max_norm[key] / expected[:, cells].norm(dim=1)).clamp(max=1) @ expected[:, cells]
+        result = Clipper(model, cross_entropy, max_norm, mode, compression)(batch)
+        torch.testing.assert_close(result.table.cpu(), table.float())
+        torch.testing.assert_close(result.norms.cpu(), expected.norm(dim=1).float(), rtol=1e-4, atol=0)
+
+
+def test_parameters_that_travel_whole_come_back_exactly_and_share_the_bound():
+    model, batch, whole = network(), examples(), ["7.weight", "0.bias"]
+    exact = Clipper(model, cross_entropy, math.inf)(batch).grads()
+    result = Clipper(model, cross_entropy, math.inf, compression=3, rows=3, whole=whole)(batch)
+    assert 3 * len(result.table) <= sum(p.numel() for p in model.parameters())
+    torch.testing.assert_close([result.grads()[name] for name in whole], [exact[name] for name in whole])
+    one = Clipper(model, cross_entropy, 1e-3, compression=3, rows=3, whole=whole)(examples(1))
+    assert one.table.norm() == pytest.approx(1e-3, rel=1e-5)
+
+
+def test_per_example_grads_are_the_oracles(device):
+    model, batch = network().to(device), examples(device=device)
+    each = list(gradients(model, cross_entropy, batch))
+    expected = {name: torch.stack([one[name] for one in each]).float() for name in each[0]}
+    found = Clipper(model, cross_entropy, 1e-3, compression=4, microbatch=3).per_example_grads(batch)
+    torch.testing.assert_close(found, expected, check_device=False, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("compression", [1, 4])
+def test_under_bfloat16_autocast_norms_are_float32_and_bound_the_table(device, mode, compression):
+    model, batch = network().to(device), examples(device=device)
+    with torch.autocast(device.type, torch.bfloat16):
+        result = assert_matches(model, cross_entropy, batch, mode, compression, tolerance=0.1)
+        one = Clipper(model, cross_entropy, 1e-3, mode, compression)(examples(1, device))
+    assert result.norms.dtype == result.table.dtype == torch.float32
+    assert one.table.norm().item() == pytest.approx(1e-3, rel=1e-5)
+
+
+def test_a_float64_model_matches_to_float64_accuracy():
+    x, y = examples()
+    assert_matches(network().double(), cross_entropy, (x.double(), y), compression=3, tolerance=1e-12)
+
+
+def test_a_registered_rule_takes_a_module_off_the_general_path():
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(6))
+
+        def forward(self, x, power):
+            return Scale.apply(x**power, self.weight)
+
+    model, batch = Wired(lambda m, x: m.b(m.a(x), 2), a=nn.Linear(6, 6), b=Scaled()), (torch.randn(5, 3, 6),)
+    weight = model.b.weight
+    assert_matches(model, squared_output, batch, slow=True)
+    register_rule(Scaled)(lambda module, inputs, gradient: {"weight": (inputs[0] ** inputs[1] * gradient).sum(1)})
+    assert_matches(model, squared_output, batch, compression=2)
+    register_rule(Scaled)(lambda module, inputs, gradient: {"weight": gradient.sum((0, 1))})
+    with pytest.raises(FedsketchError, match="the rule for Scaled must give 'weight'"):
+        Clipper(model, squared_output, 1.0)(batch)
+    assert model.b.weight is weight
+    assert not model.b._forward_hooks
+
+
+def test_replace_batch_norm_gives_a_copy_that_can_be_clipped():
+    model = nn.Sequential(
+        nn.Conv2d(2, 6, 1), nn.Sequential(nn.BatchNorm2d(6), nn.InstanceNorm2d(6, track_running_stats=True))
+    )
+    nn.init.normal_(model[1][0].weight)
+    fixed = replace_batch_norm(model)
+    assert (type(model[1][0]), type(fixed[1][0]), fixed[1][0].num_groups) == (nn.BatchNorm2d, nn.GroupNorm, 3)
+    assert torch.equal(fixed[1][0].weight, model[1][0].weight)
+    assert_matches(fixed.append(nn.Conv2d(6, 2, 3)), squared_output, examples()[:1], tolerance=1e-3)
+
+
+def test_the_module_that_mixes_examples_is_named():
+    model = nn.Sequential(nn.Linear(4, 4), Wired(lambda m, x: x - x.mean(0)), nn.Linear(4, 4))
+    with pytest.raises(FedsketchError, match=r"mix in layer '1' \(Wired\)"):
+        Clipper(model, squared_output, 1.0)((9 * torch.randn(6, 4),))
+
+
+def test_mixing_that_only_a_late_example_shows_is_refused():
+    def loss(model, batch):
+        weights = 1 + 9 * batch[1]
+        return squared_output(model, batch[:1]) * weights / weights.mean()
+
+    with pytest.raises(FedsketchError, match="mix in loss_fn"):
+        Clipper(nn.Linear(4, 4), loss, 1.0)((torch.randn(20, 4), (torch.arange(20) == 13).float()))
+
+
+@pytest.mark.parametrize("size", [1, 6])
+def test_state_that_a_forward_pass_updates_is_refused_and_put_back(size):
+    model = Wired(lambda m, x: m.a(x - m.centre.lerp_(x.mean(0), 0.1)), a=nn.Linear(4, 4))
+    model.register_buffer("centre", torch.zeros(4))
+    with pytest.raises(FedsketchError, match="changes 'centre'"):
+        Clipper(model, squared_output, 1.0)((torch.randn(size, 4),))
+    assert not model.centre.any()
+
+
+def test_a_zero_layer_cannot_hide_a_wrong_batch_axis():
+    table = torch.randn(12, 5)
+    model = Wired(lambda m, x: m.b(x + m.a(table.to(x.dtype))), a=nn.Linear(5, 5), b=nn.Linear(5, 2))
+    batch, clipper = (torch.randn(6, 12, 5),), Clipper(model, squared_output, 1.0)
+    nn.init.zeros_(model.b.weight)
+    clipper(batch)
+    nn.init.normal_(model.b.weight)
+    with pytest.warns(UserWarning, match="not the examples"):
+        norms = clipper(batch).norms
+    torch.testing.assert_close(norms, tables(model, squared_output, batch).norm(dim=1).float())
+
+
+@pytest.mark.parametrize("positions", [16, 128])
+def test_many_products_that_cancel_cannot_break_the_bound(positions):
+    clipper = Clipper(nn.Linear(512, 512, bias=False), lambda m, b: (m(b[0]) * b[1]).sum((1, 2)), 1.0, "fused")
+    for _ in range(20):
+        x, g = 100 * torch.randn(512), torch.randn(512)
+        xs = torch.stack([x, x + 1e-2 * torch.randn(512)]).repeat_interleave(positions // 2, 0)
+        assert (
+            clipper((xs[None], torch.stack([g, -g]).repeat_interleave(positions // 2, 0)[None])).table.norm() <= 1.001
+        )
+
+
+def test_a_factor_whose_squares_underflow_cannot_break_the_bound():
+    clipper = Clipper(nn.Linear(256, 256, bias=False), lambda m, b: (m(b[0]) * b[1]).sum(1), 1e-3)
+    assert clipper((torch.full((1, 256), 5e17), torch.full((1, 256), 2e-23))).table.norm() <= 1e-3

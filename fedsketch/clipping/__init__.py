@@ -1,5 +1,7 @@
 """Per-example norms, sketches and clipped sums."""
 
 from fedsketch.clipping.clipper import Clipper
+from fedsketch.clipping.layers.custom import register_rule
+from fedsketch.clipping.model import replace_batch_norm
 
-__all__ = ["Clipper"]
+__all__ = ["Clipper", "register_rule", "replace_batch_norm"]

@@ -1,19 +1,24 @@
 """Checks, by running it, that a model keeps its examples apart.
 
 Clipping bounds an example's effect only if its terms depend on that example alone. A plain violation
-is refused. A doubt raises Unbatchable, and each example then gets a pass of its own, which is sound
-for any model. The checks draw nothing from the caller's random stream.
+is refused. A doubt raises Unbatchable, and each example then gets a pass of its own, which is sound for
+any model that keeps no state. These are tests on the data at hand, and not a proof. They draw nothing
+from the caller's random stream.
 """
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fedsketch.clipping.batches import Batch, LossFn, losses_of, mapped, size_of, take, tensors_of
+from fedsketch.clipping.batches import Batch, LossFn, losses_of, mapped, size_of, take
 from fedsketch.clipping.recorder import Recorder, Site, Unbatchable
 from fedsketch.errors import FedsketchError
+
+# Kernels round differently at another batch size, and by far more in reduced precision.
+_ACROSS_SIZES = (0.05, 1e-3)
 
 
 def same_draws(device: torch.device) -> contextlib.AbstractContextManager:
@@ -43,59 +48,128 @@ def _differ(a: Tensor, b: Tensor, tolerance: float, floor: float = 0.0) -> bool:
     return bool((a - b)[finite].norm() > tolerance * a[finite].norm() + floor)
 
 
+@contextlib.contextmanager
+def refusing_changes(model: nn.Module) -> Iterator[None]:
+    """State that a forward pass updates would carry one example into the others. Buffers are put back."""
+    slots = [
+        (f"{prefix}.{name}".lstrip("."), module._buffers, name)
+        for prefix, module in model.named_modules()
+        for name in module._buffers
+    ]
+    originals = [owner[name] for _, owner, name in slots]
+    copies = [None if x is None else x.detach().clone() for x in originals]
+    versions = {name: (p, p._version) for name, p in model.named_parameters()}
+    try:
+        yield
+    finally:
+        changed = [name for name, (p, version) in versions.items() if p._version != version]
+        for (label, owner, name), original, copy in zip(slots, originals, copies, strict=True):
+            now = owner[name]
+            if (now is None) != (copy is None) or (now is not None and copy is not None and _differ(now, copy, 0)):
+                changed.append(label)
+                owner[name] = original
+                if original is not None and copy is not None:
+                    original.data = copy
+        if changed:
+            raise FedsketchError(
+                f"the forward pass changes {changed[0]!r}, which would carry one example into the others"
+            )
+
+
 def refuse_mixed_losses(model: nn.Module, loss_fn: LossFn, batch: Batch, device: torch.device) -> None:
-    """Each example must have the same loss in the batch as alone."""
+    """The first, the middle and the last example must each have the same loss in the batch as alone."""
+    picks = sorted({0, size_of(batch) // 2, size_of(batch) - 1})
 
     def losses(examples: Batch) -> Tensor:
         return losses_of(model, loss_fn, mapped(examples, torch.clone)).detach()
 
-    def mixed() -> bool:
-        together = losses(batch)
-        alone = torch.cat([losses(take(batch, [i])) for i in range(size_of(batch))])
-        # Kernels round differently at another batch size, and by far more in reduced precision.
-        return _differ(together, alone, 0.05, 1e-3)
+    def is_random() -> bool:
+        return _differ(losses(take(batch, picks)), losses(take(batch, picks)), 0)
 
     with same_draws(device):
-        is_random = _differ(losses(batch), losses(batch), 0)
-        with _evaluating(model) if is_random else contextlib.nullcontext():
-            if (is_random and _differ(losses(batch), losses(batch), 0)) or not mixed():
+        random = is_random()
+        with _evaluating(model) if random else contextlib.nullcontext():
+            if random and is_random():
                 return
+            together, alone = losses(batch)[picks], torch.cat([losses(take(batch, [i])) for i in picks])
+            if not _differ(together, alone, *_ACROSS_SIZES):
+                return
+            worst = picks[int((together - alone).abs().nan_to_num(torch.inf).argmax())]
+            place = _mixing_place(model, losses, batch, worst)
     raise FedsketchError(
-        "examples mix: one's loss changes with the rest of the batch. Look for a mean, a count or a "
-        "normalisation across the batch, in the model or in loss_fn"
+        f"examples mix in {place}: one's loss changes with the rest of the batch. Look for a mean, a count or a "
+        "normalisation across the batch"
     )
+
+
+def _mixing_place(model: nn.Module, run: Callable[[Batch], Tensor], batch: Batch, example: int) -> str:
+    """The innermost module that gives an example another output in the batch than alone, for the same input."""
+
+    def watch(examples: Batch, row: int) -> dict[str, list[Tensor | None]]:
+        seen: dict[str, list[Tensor | None]] = {}
+
+        def row_of(value: Any) -> Tensor | None:
+            value = value[0] if isinstance(value, tuple | list) and value else value
+            return (
+                value[row].detach().clone()
+                if isinstance(value, Tensor) and value.shape[:1] == (size_of(examples),)
+                else None
+            )
+
+        with contextlib.ExitStack() as stack:
+            for name, module in model.named_modules():
+                label = f"layer {name or 'model'!r} ({type(module).__name__})"
+
+                def note(_: nn.Module, inputs: tuple, out: Any, label: str = label) -> None:
+                    seen.setdefault(label, [row_of(inputs), row_of(out)])
+
+                stack.enter_context(module.register_forward_hook(note))
+            run(examples)
+        return seen
+
+    together, alone = watch(batch, example), watch(take(batch, [example]), 0)
+    for label, tensors in together.items():
+        pairs = zip(tensors, alone.get(label, tensors), strict=True)
+        if [a is not None and b is not None and _differ(a, b, 0.01, 1e-6) for a, b in pairs] == [False, True]:
+            return label
+    return "loss_fn"
 
 
 def require_separate_examples(
     record: Callable[[Batch, bool], tuple[Recorder, Tensor]], batch: Batch, device: torch.device
-) -> Recorder:
-    """Row i of every tapped layer must belong to example i, forwards and backwards."""
+) -> tuple[tuple, set[int]]:
+    """Row i of every tapped layer must belong to example i, forwards and backwards.
+
+    Returns the pass's trace, and the sites that had no gradient, of which nothing has been shown.
+    """
     size = size_of(batch)
     with same_draws(device):
         recorder, losses = record(mapped(batch, torch.clone), True)
     # Backwards: the loss of some examples sends exactly no gradient to the rows of the others.
+    unproven = set(range(len(recorder.trace)))
     some = torch.randperm(size, generator=torch.Generator()).to(losses.device) < size // 2
-    for silent in (some, ~some):
+    for again, silent in ((True, some), (False, ~some)):
 
         def expect_zeros(site: Site, gradient: Tensor, _: Sequence[Tensor], silent: Tensor = silent) -> None:
-            if (gradient.reshape(size, -1)[silent].abs() > 0).any():
+            active = (gradient.abs() > 0).reshape(size, -1).any(1)
+            if active[silent].any():
                 raise Unbatchable(f"the rows at {site.name!r} are not the examples of the batch")
+            if active.any():
+                unproven.discard(site.number)
 
-        recorder.backward(losses, (~silent).to(losses.dtype), expect_zeros, again=True)
-    losses = losses.detach()
+        recorder.backward(losses, (~silent).to(losses.dtype), expect_zeros, again)
     # Forwards: with the same shapes and random draws, replacing the other examples changes nothing.
-    for kept in (0, size - 1):
+    seen = [*(recorder.inputs or []), ("the loss", losses.detach())]
+    for kept in (0, -1):
         with same_draws(device):
-            copies, copied_losses = record(take(batch, [kept] * size), True)
-        seen = [*(recorder.inputs or []), ("the loss", losses)]
-        again = [*(copies.inputs or []), ("the loss", copied_losses.detach())]
-        if len(seen) != len(again):
+            copies, losses = record(take(batch, [kept] * size), True)
+        others = [*(copies.inputs or []), ("the loss", losses.detach())]
+        if len(seen) != len(others):
             raise Unbatchable("which layers run depends on the data")
-        for (name, x), (_, y) in zip(seen, again, strict=True):
-            if _differ(x[kept], y[kept], 1e-2 if x.element_size() == 2 else 1e-5):
+        coarse = any(x.element_size() == 2 for _, x in seen)
+        for (name, x), (_, y) in zip(seen, others, strict=True):
+            # Inputs that are padded to the longest in the batch differ in shape; the loss speaks for those.
+            if x.shape == y.shape and _differ(x[kept], y[kept], 1e-2 if coarse else 1e-5):
                 raise Unbatchable(f"what reaches {name!r} depends on the rest of the batch")
-    return recorder
-
-
-def values_per_example(batch: Batch) -> int:
-    return sum(x[0].numel() for x in tensors_of(batch))
+        del copies, losses
+    return tuple(recorder.trace), unproven

@@ -1,5 +1,8 @@
 """What the clipper reads off a model before it runs it."""
 
+import copy
+from collections.abc import Collection
+
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.conv import _ConvNd
@@ -20,18 +23,18 @@ def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
     return parameters
 
 
-def layout_of(model: nn.Module, compression: float, rows: int) -> Layout:
+def layout_of(model: nn.Module, compression: float, rows: int, whole: Collection[str] = ()) -> Layout:
     parameters = trainable(model)
     convolutions = (module for module in model.modules() if isinstance(module, _ConvNd))
     grouped = {id(module._parameters.get("weight")): module.groups for module in convolutions}
     groups = {name: grouped.get(id(parameter), 1) for name, parameter in parameters.items()}
-    return plan_layout({name: p.shape for name, p in parameters.items()}, groups, compression, rows)
+    return plan_layout({name: p.shape for name, p in parameters.items()}, groups, compression, rows, whole)
 
 
 def refuse_mixing_modules(model: nn.Module) -> None:
     for name, module in model.named_modules():
         if isinstance(module, _BatchNorm):
-            problem = "mixes the examples of a batch: use GroupNorm or LayerNorm"
+            problem = "mixes the examples of a batch: use GroupNorm, as fedsketch.replace_batch_norm does"
         elif isinstance(module, _NormBase) and module.track_running_stats:
             problem = "keeps statistics of the examples that no noise covers: set track_running_stats=False"
         elif isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
@@ -41,3 +44,29 @@ def refuse_mixing_modules(model: nn.Module) -> None:
         else:
             continue
         raise FedsketchError(f"layer {name or 'model'!r} ({type(module).__name__}) {problem}")
+
+
+def replace_batch_norm(model: nn.Module, groups: int = 32) -> nn.Module:
+    """A copy of `model` with GroupNorm for each BatchNorm, and no running statistics in any InstanceNorm.
+
+    A layer gets the largest number of groups, up to `groups`, that divides its channels and leaves two or
+    more in each. It keeps its scale and shift. The running statistics are lost, so a trained model needs
+    more training.
+    """
+
+    def converted(module: nn.Module) -> nn.Module:
+        if isinstance(module, _BatchNorm):
+            channels = module.num_features
+            count = max(n for n in range(1, max(1, min(groups, channels // 2)) + 1) if channels % n == 0)
+            norm = nn.GroupNorm(count, channels, module.eps, module.affine).train(module.training)
+            norm.weight, norm.bias = module.weight, module.bias
+            return norm
+        if isinstance(module, _NormBase):
+            module.track_running_stats = False
+            module.running_mean = module.running_var = module.num_batches_tracked = None
+        for name, child in module._modules.items():
+            if child is not None:
+                module._modules[name] = converted(child)
+        return module
+
+    return converted(copy.deepcopy(model))

@@ -3,10 +3,13 @@
 A rule runs its function on detached parameters, so autograd never forms their gradients, and turns
 the function's input and output gradient into terms. A use that no rule takes keeps its edge to the
 real parameter. `backward` finds that edge and gives up, so no use can be missed in silence.
+
+A tensor that is computed from parameters and constants alone, such as a slice of a weight or a table
+of positions, is *derived*. Rules treat it as a parameter, and its terms are carried back to the real ones.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,14 +18,17 @@ from torch.overrides import TorchFunctionMode
 
 from fedsketch.clipping.terms import Formed, Term
 from fedsketch.sketch.factored import FactoredSketch, Part
+from fedsketch.sketch.layout import Block
 
 Rule = Callable[..., Any]
 Terms = Iterable[tuple[Part, Term]]
+Receiver = Callable[["Site", Tensor, Sequence[Tensor]], None]
 RULES: dict[Callable[..., Any], Rule] = {}
+_TRANSPOSES = (Tensor.t, torch.t, Tensor.T.__get__, Tensor.mT.__get__, Tensor.transpose, torch.transpose)  # type: ignore[attr-defined]
 
 
 def rule(*functions: Callable[..., Any]) -> Callable[[Rule], Rule]:
-    """Registers `rule(recorder, *args, **kwargs)` for torch functions. It may return NotImplemented."""
+    """Registers `rule(recorder, func, *args, **kwargs)` for torch functions. It may return NotImplemented."""
 
     def register(handler: Rule) -> Rule:
         RULES.update(dict.fromkeys(functions, handler))
@@ -36,91 +42,202 @@ class Unbatchable(Exception):
 
 
 class Site(NamedTuple):
+    number: int  # its place in the trace
     name: str
     terms: Callable[..., Terms]  # called with the output gradient, then the saved tensors
+
+
+class Derived(Part):
+    """A derived tensor, in the guise of an unsketched parameter."""
+
+    def __init__(self, tensor: Tensor, sources: list[Part], pull: Callable[[Tensor], Terms]) -> None:
+        shape = tuple(tensor.shape)
+        super().__init__(Block(sources[0].block.name, shape, shape, 1, 0), 0, 0)
+        self.tensor, self.version, self.sources = tensor, tensor._version, sources
+        self.pull = pull  # from its per-example gradients to a term for each source
+        self.transpose_of: Tensor | None = None
 
 
 class _Tap(torch.autograd.Function):
     """The identity, with no copy. Unlike a tensor hook it survives an in-place change to a view."""
 
     @staticmethod
-    def forward(ctx: Any, out: Tensor, anchor: Tensor, recorder: "Recorder", site: Site, *saved: Tensor) -> Tensor:
-        ctx.recorder, ctx.site = recorder, site
+    def forward(
+        ctx: Any, out: Tensor, anchor: Tensor, wiring: tuple[list[Receiver], Site, int], *saved: Tensor
+    ) -> Tensor:
+        ctx.wiring = wiring
         ctx.save_for_backward(*saved)
         return out.detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.recorder.receive is None:
+        receivers, site, axis = ctx.wiring
+        if not receivers:
             raise Unbatchable("the loss takes gradients itself")
-        ctx.recorder.receive(ctx.site, gradient, ctx.saved_tensors)
+        tensors = [gradient, *ctx.saved_tensors]
+        first, *saved = [x.transpose(0, 1) for x in tensors] if axis else tensors
+        receivers[0](site, first, saved)
         return gradient, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
+def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from (x for x in value if isinstance(x, Tensor))
+
+
 class Recorder(TorchFunctionMode):
-    def __init__(self, parameters: Mapping[str, Tensor], sketch: FactoredSketch, size: int) -> None:
+    def __init__(
+        self, parameters: Mapping[str, Tensor], sketch: FactoredSketch, size: int, axes: dict[str, int]
+    ) -> None:
         super().__init__()
         self.size = size
         self.uses: Counter[Part] = Counter()
-        self.trace: list[tuple[str, int, bool]] = []  # equal traces share one check of the batch axis
+        self.trace: list[tuple[object, ...]] = []  # passes with one trace share one check of their batch axes
         self.inputs: list[tuple[str, Tensor]] | None = None  # filled only for that check
-        self.receive: Callable[[Site, Tensor, Sequence[Tensor]], None] | None = None
+        self.reorderings: list[tuple[Tensor, Tensor]] = []  # an index, and whether it moves any example
+        self.packings: list[tuple[Tensor, Tensor]] = []  # the sorting and unsorting of each packed sequence
+        self.counting: object = None  # the one hook on saved tensors that is ours
+        self._axes = axes  # the batch axis that each parameter last met, which settles a tie
         self._parameters = parameters
         self._parts = {id(parameter): sketch.parts[name] for name, parameter in parameters.items()}
+        self._derived: dict[int, Derived] = {}
+        self._receivers: list[Receiver] = []  # taps hold this and not the recorder, which would make a cycle
         self._anchor = torch.zeros(0, requires_grad=True, device=next(iter(parameters.values())).device)
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
+        if not torch.is_grad_enabled():
+            return func(*args, **kwargs)
         handler = RULES.get(func)
-        if handler is not None and torch.is_grad_enabled():
-            result = handler(self, *args, **kwargs)
+        if handler is not None and "out" not in kwargs:
+            result = handler(self, func, *args, **kwargs)
             if result is not NotImplemented:
                 return result
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if isinstance(result, Tensor | tuple):
+            self._follow(func, [x for x in _tensors_in((*args, *kwargs.values())) if x.requires_grad], result)
+        return result
+
+    def _follow(self, func: Any, inputs: list[Tensor], result: Any) -> None:
+        """Marks the result as derived if all that it differentiably depends on is."""
+        if not inputs or not all(map(self.parts, inputs)):
+            return
+        sources = list(dict.fromkeys(source for x in inputs for source in _real(self.parts(x))))
+        for out in _tensors_in([result]):
+            if out.grad_fn is not None and not any(out is x for x in inputs):
+                derived = self.derive(out, sources, _pull_by_autograd(out, sources, self._parameters))
+                if (
+                    func in _TRANSPOSES
+                    and out.dim() == 2
+                    and out.stride() == inputs[0].stride()[::-1] != inputs[0].stride()
+                ):
+                    derived.transpose_of = inputs[0]
+
+    def derive(self, tensor: Tensor, sources: list[Part], pull: Callable[[Tensor], Terms]) -> Derived:
+        self._derived[id(tensor)] = Derived(tensor, sources, pull)
+        return self._derived[id(tensor)]
 
     def parts(self, tensor: Any) -> list[Part]:
-        """A trainable parameter's place in each row of the table; empty for anything else."""
+        """A trainable parameter's place in each row of the table, or a derived tensor's stand-in, or nothing."""
+        derived = self._derived.get(id(tensor))
+        if derived is not None:
+            return [derived] if derived.version == tensor._version else []
         return self._parts.get(id(tensor), [])
 
     def constant(self, tensor: Any) -> Any:
-        return tensor.detach() if id(tensor) in self._parts else tensor
+        return tensor.detach() if self.parts(tensor) else tensor
 
-    def batched(self, x: Tensor, least_rank: int) -> Tensor:
-        """A layer's input, whose first axis must run over the examples, with any number of rows for each."""
-        if self.size == 1:
-            return x
-        if x.dim() < least_rank or len(x) % self.size or len(x) == 0:
-            raise Unbatchable(f"a layer's input of shape {tuple(x.shape)} does not begin with the batch")
-        return x
+    def batch_axis(self, x: Tensor, features: int, parts: list[Part], second: bool = False) -> int | None:
+        """The axis of a layer's input that runs over the examples; None if there are no `parts`, or no such axis.
 
-    def tap(self, out: Tensor, x: Tensor, parts: list[Part], terms: Callable[..., Terms], *saved: Tensor) -> Tensor:
-        """Returns `out`. Its gradient and `saved` go to `terms`, which yields one term for each of `parts`."""
+        The first axis may hold several rows for each example. With `second`, time may come first.
+        `features` is how many axes the layer itself needs. `checks` puts this guess to the test.
+        """
+        leading = x.shape[: x.dim() - features]
+        if not parts or not x.numel() or self.parts(x) or not leading:
+            return None
+        fits = [axis for axis, length in enumerate(leading[: 1 + second]) if length == self.size]
         name = parts[0].block.name
-        self.uses.update(parts)
-        self.trace.append((name, out.dim(), out.shape[:1] == (self.size,)))
-        if self.inputs is not None:
-            self.inputs.append((name, x.detach().reshape(self.size, -1).clone()))
-        return _Tap.apply(out, self._anchor, self, Site(name, terms), *(x.detach() for x in saved))
+        if len(fits) == 1 and self.size > 1:
+            self._axes[name] = fits[0]
+        if fits:
+            return fits[0] if len(fits) == 1 else self._axes.get(name, 0)
+        return 0 if leading[0] % self.size == 0 else None
 
-    def backward(
+    def tap(
         self,
-        losses: Tensor,
-        weights: Tensor,
-        receive: Callable[[Site, Tensor, Sequence[Tensor]], None],
-        again: bool,
-    ) -> None:
+        out: Tensor,
+        x: Tensor | None,
+        parts: list[Part],
+        terms: Callable[..., Terms],
+        *saved: Tensor,
+        axis: int = 0,
+    ) -> Tensor:
+        """Returns `out`. Its gradient and `saved` go to `terms`, batch axis first, for one term for each part.
+
+        `x` is the input whose rows must belong to the same examples as those of `out`.
+        """
+        saving = torch._C._autograd._top_saved_tensors_default_hooks(False)
+        if saving and saving[0] is not self.counting:  # a recomputation would run without the rules
+            raise Unbatchable("the model recomputes or moves its activations")
+        name = parts[0].block.name
+        self.uses.update(_real(parts))
+        self.trace.append((name, out.dim(), axis, out.shape[axis] == self.size))
+        if self.inputs is not None and x is not None:
+            self.inputs.append((name, x.detach().transpose(0, axis).reshape(self.size, -1)[[0, -1]]))
+        site = Site(len(self.trace) - 1, name, terms)
+        return _Tap.apply(out, self._anchor, (self._receivers, site, axis), *(x.detach() for x in saved))
+
+    def backward(self, losses: Tensor, weights: Tensor, receive: Receiver, again: bool) -> None:
         """Sends each site's output gradient to `receive`. With `again`, the graph is kept."""
+        packed = {id(index) for pair in self.packings for index in pair}
+        moves = [moved for index, moved in self.reorderings if id(index) not in packed]
+        if moves and bool(torch.stack([moved.to(losses.device) for moved in moves]).any()):
+            raise Unbatchable("the model selects or reorders along the batch axis")
         if not losses.requires_grad:
             return
-        self.receive = receive
+        self._receivers.append(receive)
         try:
             inputs = [self._anchor, *self._parameters.values()]
             _, *loose = torch.autograd.grad(losses, inputs, weights, retain_graph=again, allow_unused=True)
         finally:
-            self.receive = None
+            self._receivers.clear()
         for name, gradient in zip(self._parameters, loose, strict=True):
             if gradient is not None:
                 raise Unbatchable(f"no rule covers a use of {name!r}")
+
+
+def _real(parts: Iterable[Part]) -> Iterator[Part]:
+    for part in parts:
+        yield from part.sources if isinstance(part, Derived) else [part]
+
+
+def real_terms(terms: Terms) -> Terms:
+    """Carries the terms of derived tensors back to the parameters that they came from."""
+    for part, term in terms:
+        if isinstance(part, Derived):
+            yield from part.pull(term.formed().values.view(term.size, *part.block.shape))
+        else:
+            yield part, term
+
+
+def _pull_by_autograd(
+    tensor: Tensor, sources: list[Part], parameters: Mapping[str, Tensor]
+) -> Callable[[Tensor], Terms]:
+    def pull(gradients: Tensor) -> Terms:
+        names = list(dict.fromkeys(part.block.name for part in sources))
+        found = torch.autograd.grad(
+            tensor, [parameters[name] for name in names], gradients.to(tensor.dtype),
+            retain_graph=True, allow_unused=True, is_grads_batched=True,
+        )  # fmt: skip
+        for name, pulled in zip(names, found, strict=True):
+            if pulled is not None:
+                yield from formed_terms([part for part in sources if part.block.name == name], pulled)
+
+    return pull
 
 
 def formed_terms(parts: list[Part], gradients: Tensor) -> Terms:

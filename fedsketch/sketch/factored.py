@@ -17,10 +17,10 @@ from fedsketch.sketch.layout import Block, Layout
 
 
 class Part:
-    """One parameter in one row of a table: its two hashes and its cells."""
+    """One parameter in one row of a table: its two hashes, its cells, and the factor on them."""
 
-    def __init__(self, block: Block, key: int, start: int) -> None:
-        self.block = block
+    def __init__(self, block: Block, key: int, start: int, scale: float = 1.0) -> None:
+        self.block, self.scale = block, scale
         self.cells = slice(start, start + block.cells)
         hashes: list[RotatedHash | None] = [None, None]
         for axis, (size, side) in enumerate(zip(block.shape[:2], block.folded, strict=False)):
@@ -55,43 +55,41 @@ class Part:
 
 
 class FactoredSketch:
-    """A layout with the hashes that `seed` picks. Tables are flat: row after row, block after block."""
+    """A layout with the hashes that `seed` picks. Tables are flat: whole blocks, then row after row."""
 
     def __init__(self, layout: Layout, seed: int) -> None:
         self.layout = layout
-        self.row_scale = 1 / math.sqrt(layout.rows)
-        columns = layout.columns
-        self.parts = {
-            block.name: [
-                Part(block, kernels.derive(seed, number, row), row * columns + block.start)
-                for row in range(layout.rows)
+        self.parts: dict[str, list[Part]] = {}
+        rows = [layout.whole_cells + row * layout.columns for row in range(layout.rows)]
+        for number, block in enumerate(layout.blocks):
+            starts = [0] if block.whole else rows
+            self.parts[block.name] = [
+                Part(block, kernels.derive(seed, number, row), start + block.start, len(starts) ** -0.5)
+                for row, start in enumerate(starts)
             ]
-            for number, block in enumerate(layout.blocks)
-        }
 
     def sketch(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        rows = range(self.layout.rows)
-        cells = [parts[row].sketch(tensors[name][None])[0] for row in rows for name, parts in self.parts.items()]
-        return torch.cat(cells).mul_(self.row_scale)
+        ordered = sorted((part for parts in self.parts.values() for part in parts), key=lambda part: part.cells.start)
+        return torch.cat([part.sketch(tensors[part.block.name][None])[0] * part.scale for part in ordered])
 
     def unsketch(self, table: Tensor) -> dict[str, Tensor]:
         """The linear, unbiased estimate of each parameter. A block that is not folded may be a view."""
         estimates = {}
         for name, (first, *others) in self.parts.items():
             total = sum((part.unsketch(table) for part in others), first.unsketch(table))
-            estimates[name] = total * self.row_scale if others else total
+            estimates[name] = total * first.scale if others else total
         return estimates
 
     def medians(self, table: Tensor) -> Tensor:
         """The median over the rows of each coordinate's estimate, as one vector."""
-        table, rows = table / self.row_scale, self.layout.rows
         medians = []
         for parts in self.parts.values():
-            x = [part.unsketch(table) for part in parts]
+            x, rows = [part.unsketch(table) for part in parts], len(parts)
             for low in range(rows // 2 + 1):  # far faster than sorting along a short axis
                 for high in range(low + 1, rows):
                     x[low], x[high] = torch.minimum(x[low], x[high]), torch.maximum(x[low], x[high])
-            medians.append((x[rows // 2] if rows % 2 else (x[rows // 2 - 1] + x[rows // 2]) / 2).flatten())
+            median = x[rows // 2] if rows % 2 else (x[rows // 2 - 1] + x[rows // 2]) / 2
+            medians.append(median.flatten() / parts[0].scale)
         return torch.cat(medians)
 
     def touched(self, index: Tensor) -> Tensor:

@@ -6,8 +6,9 @@ cells in proportion to the square root of its size.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from fedsketch.errors import FedsketchError
 
@@ -17,13 +18,14 @@ _LEAST_SIDES = (8, 4, 2, 1)
 
 @dataclass(frozen=True)
 class Block:
-    """Where one parameter lies in each row of the table."""
+    """Where one parameter lies in each row of the table or, if `whole`, once before the rows."""
 
     name: str
     shape: tuple[int, ...]
     folded: tuple[int, ...]
     groups: int  # a grouped convolution's first axis folds within its groups
     start: int
+    whole: bool = False
 
     @property
     def cells(self) -> int:
@@ -35,13 +37,17 @@ class Layout:
     blocks: tuple[Block, ...]
     rows: int
 
-    @property
+    @cached_property
+    def whole_cells(self) -> int:
+        return sum(block.cells for block in self.blocks if block.whole)
+
+    @cached_property
     def columns(self) -> int:
-        return self.blocks[-1].start + self.blocks[-1].cells
+        return sum(block.cells for block in self.blocks if not block.whole)
 
     @property
     def cells(self) -> int:
-        return self.rows * self.columns
+        return self.whole_cells + self.rows * self.columns
 
     @property
     def parameters(self) -> int:
@@ -49,24 +55,35 @@ class Layout:
 
 
 def plan_layout(
-    shapes: Mapping[str, Sequence[int]], groups: Mapping[str, int], compression: float, rows: int
+    shapes: Mapping[str, Sequence[int]],
+    groups: Mapping[str, int],
+    compression: float,
+    rows: int,
+    whole: Collection[str] = (),
 ) -> Layout:
-    """A layout whose `rows` rows together are at least `compression` times smaller than the parameters."""
+    """A layout at least `compression` times smaller than the parameters. Those named in `whole` are not sketched."""
     if not 1 <= compression < math.inf:
         raise FedsketchError(f"compression must be at least 1, not {compression}")
     if not isinstance(rows, int) or rows < 1:
         raise FedsketchError(f"rows must be a whole number of at least 1, not {rows}")
-    tensors = [(tuple(shape), groups.get(name, 1)) for name, shape in shapes.items()]
-    blocks, start = [], 0
-    for name, (shape, group_count), folded in zip(shapes, tensors, _fit(tensors, compression, rows), strict=True):
-        blocks.append(Block(name, shape, folded, group_count, start))
-        start += blocks[-1].cells
+    if unknown := sorted(set(whole) - set(shapes)):
+        raise FedsketchError(f"{unknown[0]!r} is not a trainable parameter, so it cannot travel whole")
+    tensors = [(tuple(shape), groups.get(name, 1)) for name, shape in shapes.items() if name not in whole]
+    fitted = iter(_fit(tensors, sum(math.prod(shapes[name]) for name in set(whole)), compression, rows))
+    blocks, starts = [], {True: 0, False: 0}
+    for name, shape in shapes.items():
+        kept = name in whole
+        folded = tuple(shape) if kept else next(fitted)
+        blocks.append(Block(name, tuple(shape), folded, groups.get(name, 1), starts[kept], kept))
+        starts[kept] += blocks[-1].cells
     return Layout(tuple(blocks), rows)
 
 
-def _fit(tensors: list[tuple[tuple[int, ...], int]], compression: float, rows: int) -> list[tuple[int, ...]]:
+def _fit(
+    tensors: list[tuple[tuple[int, ...], int]], whole: int, compression: float, rows: int
+) -> list[tuple[int, ...]]:
     total = sum(math.prod(shape) for shape, _ in tensors)
-    budget = total / compression / rows
+    budget = ((total + whole) / compression - whole) / rows
     if budget >= total:
         return [shape for shape, _ in tensors]
     vectors_fit = 2 * sum(math.prod(shape) for shape, _ in tensors if len(shape) < 2) <= budget
@@ -89,7 +106,7 @@ def _fit(tensors: list[tuple[tuple[int, ...], int]], compression: float, rows: i
                 share = (low + high) / 2
                 low, high = (share, high) if cells(shapes_at(share, least, whole_vectors)) <= budget else (low, share)
             return shapes_at(low, least, whole_vectors)
-    most = math.floor(10 * total / rows / cells(shapes_at(0, 1, False))) / 10
+    most = math.floor(10 * (total + whole) / (whole + rows * cells(shapes_at(0, 1, False)))) / 10
     raise FedsketchError(f"compression {compression:g} is too high: with {rows} row(s) this model allows {most:g}")
 
 

@@ -1,5 +1,5 @@
 """A file of rules for each family of layers. Importing one registers its rules."""
 
-from fedsketch.clipping.layers import conv, indexing, linear, norm
+from fedsketch.clipping.layers import attention, broadcast, conv, embedding, indexing, linear, norm, recurrent
 
-__all__ = ["conv", "indexing", "linear", "norm"]
+__all__ = ["attention", "broadcast", "conv", "embedding", "indexing", "linear", "norm", "recurrent"]

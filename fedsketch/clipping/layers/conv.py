@@ -1,50 +1,58 @@
-"""Convolutions. A fold of the channels commutes with taking windows, so the small input is unfolded."""
+"""Convolutions of every rank, and their transposes. Folding channels commutes with taking windows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedsketch.clipping.recorder import Recorder, Terms, formed_terms, rule
-from fedsketch.clipping.terms import Formed, wide
+from fedsketch.clipping.recorder import Derived, Recorder, Terms, formed_terms, rule
+from fedsketch.clipping.windows import Windows
+from fedsketch.kernels.fused import Geometry
+from fedsketch.kernels.fused.reference import wide
+
+_TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
+_OPTIONS = {
+    False: {"bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1},
+    True: {"bias": None, "stride": 1, "padding": 0, "output_padding": 0, "groups": 1, "dilation": 1},
+}
 
 
-@rule(F.conv2d)
-def conv2d(
-    recorder: Recorder,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-) -> Any:
-    weights, biases = recorder.parts(weight), recorder.parts(bias)
-    if not (weights or biases) or input.dim() != 4 or any(part.block.groups != groups for part in weights):
-        return NotImplemented
-    x, size = recorder.batched(input, 4), recorder.size
-    kernel, steps, gaps = weight.shape[2:], _pair(stride), _pair(dilation)
-    spans = [gap * (k - 1) + 1 for k, gap in zip(kernel, gaps, strict=True)]
+def _each(value: int | Sequence[int], rank: int) -> tuple[int, ...]:
+    return (tuple(value) * rank)[:rank] if isinstance(value, Sequence) else (value,) * rank
+
+
+def _geometry(weight: Tensor, options: dict[str, Any], positions: Sequence[int]) -> Geometry:
+    kernel, padding = tuple(weight.shape[2:]), options["padding"]
+    stride, dilation = _each(options["stride"], len(kernel)), _each(options["dilation"], len(kernel))
     if padding == "same":
-        margins = [((span - 1) // 2, span // 2) for span in spans]
-    else:
-        margins = [(p, p) for p in _pair(0 if padding == "valid" else padding)]
+        padding = [gap * (size - 1) // 2 for size, gap in zip(kernel, dilation, strict=True)]
+    margin = _each(0 if padding == "valid" else padding, len(kernel))
+    return Geometry(kernel, stride, dilation, margin, tuple(positions), options["groups"])
 
-    def terms(gradient: Tensor, *folded: Tensor) -> Terms:
-        for part, a in zip(weights, folded, strict=True):
-            a = F.pad(wide(a), (*margins[1], *margins[0])).unfold(2, spans[0], steps[0]).unfold(3, spans[1], steps[1])
-            windows = a[..., :: gaps[0], :: gaps[1]].unflatten(1, (groups, -1)).permute(0, 1, 3, 4, 2, 5, 6)
-            g = wide(part.fold(gradient, 0, 1, groups)).flatten(2).unflatten(1, (groups, -1))
-            products = g @ windows.flatten(4).flatten(2, 3)
-            yield part, Formed(products if len(g) == size else products.unflatten(0, (size, -1)).sum(1))
+
+@rule(F.conv1d, F.conv2d, F.conv3d, *_TRANSPOSED)
+def convolution(recorder: Recorder, func: Callable, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Any:
+    transposed, size = func in _TRANSPOSED, recorder.size
+    options: dict[str, Any] = _OPTIONS[transposed] | dict(zip(_OPTIONS[transposed], args, strict=False)) | kwargs
+    bias, groups = options.pop("bias"), options["groups"]
+    weights, biases = recorder.parts(weight), recorder.parts(bias)
+    folded_otherwise = any(
+        part.block.groups != groups and part.hashes[0] and not isinstance(part, Derived) for part in weights
+    )
+    if recorder.batch_axis(input, weight.dim() - 1, weights + biases) is None or folded_otherwise:
+        return NotImplemented
+    out = func(input, recorder.constant(weight), recorder.constant(bias), **options)
+    # A transposed convolution's weight gradient is the plain one's with input and output gradient swapped.
+    geometry = _geometry(weight, options, (input if transposed else out).shape[2:])
+
+    def terms(gradient: Tensor, *inputs: Tensor) -> Terms:
+        for part, a in zip(weights, inputs, strict=True):
+            factors = (a, None, part.fold(gradient, 1, 1, groups)) if transposed else (gradient, part.hashes[0], a)
+            yield part, Windows(*factors, geometry, size).simplest()
         if biases:
-            yield from formed_terms(biases, wide(gradient).unflatten(0, (size, -1)).sum((1, 3, 4)))
+            sums = wide(gradient).sum(tuple(range(2, gradient.dim())))
+            yield from formed_terms(biases, sums if len(sums) == size else sums.unflatten(0, (size, -1)).sum(1))
 
-    out = F.conv2d(x, recorder.constant(weight), recorder.constant(bias), stride, padding, dilation, groups)
-    return recorder.tap(out, x, weights + biases, terms, *(part.fold(x, 1, 1, groups) for part in weights))
-
-
-def _pair(value: int | Sequence[int]) -> tuple[int, ...]:
-    return ((value,) * 2 if isinstance(value, int) else tuple(value) * 2)[:2]
+    inputs = [part.fold(input, 0 if transposed else 1, 1, groups) for part in weights]
+    return recorder.tap(out, input, weights + biases, terms, *inputs)

@@ -1,58 +1,111 @@
-"""Normalisation layers, whose per-example gradients are as small as their parameters."""
+"""Normalisation layers. Their per-example gradients come from one pass over the input and its gradient."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fedsketch.clipping.recorder import Recorder, Terms, formed_terms, rule
-from fedsketch.clipping.terms import wide
+from fedsketch.errors import FedsketchError
+from fedsketch.kernels import fused
+from fedsketch.kernels.fused.reference import wide
 
 
-@rule(F.layer_norm)
+def _for_native(x: Tensor, *parameters: Any) -> list[Any]:
+    """Autocast runs normalisations in float32 on the GPU, but does not know all of their native forms."""
+    if x.is_cuda and torch.is_autocast_enabled("cuda"):
+        return [None if t is None else wide(t) for t in (x, *parameters)]
+    return [x, *parameters]
+
+
+def _over_features(
+    recorder: Recorder, x: Tensor, shape: Sequence[int], weight: Any, bias: Any, normalise: Callable
+) -> Any:
+    """`normalise(x, weight, bias)` returns the output, and each position's mean and inverse deviation."""
+    weights, biases, size = recorder.parts(weight), recorder.parts(bias), recorder.size
+    axis = recorder.batch_axis(x, len(shape), weights + biases, second=True)
+    if axis is None:
+        return NotImplemented
+
+    def terms(gradient: Tensor, a: Tensor, mean: Tensor, rstd: Tensor) -> Terms:
+        a, gradient = (t.reshape(size, -1, math.prod(shape)) for t in (a, gradient))
+        scale, shift = fused.backend(a).affine_gradients(
+            a, gradient, mean.reshape(size, -1, 1), rstd.reshape(size, -1, 1)
+        )
+        return [*formed_terms(weights, scale), *formed_terms(biases, shift)]
+
+    x, weight, bias = _for_native(x, recorder.constant(weight), recorder.constant(bias))
+    out, mean, rstd = normalise(x, weight, bias)
+    return recorder.tap(out, x, weights + biases, terms, x, mean, rstd, axis=axis)
+
+
+@rule(F.layer_norm, torch.layer_norm)
 def layer_norm(
+    recorder: Recorder, func: Callable, input: Tensor, normalized_shape: Sequence[int], weight: Any = None,
+    bias: Any = None, eps: float = 1e-5, cudnn_enable: bool = True,
+) -> Any:  # fmt: skip
+    def normalise(x: Tensor, weight: Any, bias: Any) -> tuple[Tensor, ...]:
+        return torch.native_layer_norm(x, normalized_shape, weight, bias, eps)
+
+    return _over_features(recorder, input, normalized_shape, weight, bias, normalise)
+
+
+@rule(F.rms_norm, torch.rms_norm)
+def rms_norm(
     recorder: Recorder,
+    func: Callable,
     input: Tensor,
     normalized_shape: Sequence[int],
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
+    weight: Any = None,
+    eps: float | None = None,
 ) -> Any:
-    weights, biases = recorder.parts(weight), recorder.parts(bias)
-    if not (weights or biases):
-        return NotImplemented
-    x = recorder.batched(input, len(normalized_shape) + 1)
-    shape = (recorder.size, -1, *normalized_shape)
+    def normalise(x: Tensor, weight: Any, _: None) -> tuple[Tensor, ...]:
+        values, axes = wide(x.detach()), tuple(range(-len(normalized_shape), 0))
+        squares = torch.linalg.vector_norm(values, dim=axes, keepdim=True).square_() / math.prod(normalized_shape)
+        rstd = squares.add_(torch.finfo(values.dtype).eps if eps is None else eps).rsqrt_()
+        return func(x, normalized_shape, weight, eps), torch.zeros_like(rstd), rstd
 
-    def terms(gradient: Tensor, a: Tensor) -> Terms:
-        g = wide(gradient).reshape(shape)
-        yield from formed_terms(weights, (g * F.layer_norm(wide(a), normalized_shape, eps=eps).reshape(shape)).sum(1))
-        yield from formed_terms(biases, g.sum(1))
-
-    out = F.layer_norm(x, normalized_shape, recorder.constant(weight), recorder.constant(bias), eps)
-    return recorder.tap(out, x, weights + biases, terms, x)
+    return _over_features(recorder, input, normalized_shape, weight, None, normalise)
 
 
-@rule(F.group_norm)
+@rule(F.group_norm, torch.group_norm)
 def group_norm(
-    recorder: Recorder,
-    input: Tensor,
-    num_groups: int,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
-) -> Any:
-    weights, biases = recorder.parts(weight), recorder.parts(bias)
-    if not (weights or biases):
+    recorder: Recorder, func: Callable, input: Tensor, num_groups: int, weight: Any = None, bias: Any = None,
+    eps: float = 1e-5, cudnn_enabled: bool = True,
+) -> Any:  # fmt: skip
+    weights, biases, size = recorder.parts(weight), recorder.parts(bias), recorder.size
+    if recorder.batch_axis(input, input.dim() - 1, weights + biases) is None or input.dim() < 2:
         return NotImplemented
-    x = recorder.batched(input, 2)
-    shape = (recorder.size, len(x) // recorder.size, x.shape[1], -1)
+    rows, channels = input.shape[:2]
 
-    def terms(gradient: Tensor, a: Tensor) -> Terms:
-        g = wide(gradient).reshape(shape)
-        yield from formed_terms(weights, (g * F.group_norm(wide(a), num_groups, eps=eps).reshape(shape)).sum((1, 3)))
-        yield from formed_terms(biases, g.sum((1, 3)))
+    def terms(gradient: Tensor, a: Tensor, mean: Tensor, rstd: Tensor) -> Terms:
+        a, gradient = (t.reshape(rows, channels, -1).mT for t in (a, gradient))
+        sums = fused.backend(a).affine_gradients(a, gradient, mean.view(rows, 1, -1), rstd.view(rows, 1, -1))
+        scale, shift = sums if rows == size else (t.view(size, -1, channels).sum(1) for t in sums)
+        return [*formed_terms(weights, scale), *formed_terms(biases, shift)]
 
-    out = F.group_norm(x, num_groups, recorder.constant(weight), recorder.constant(bias), eps)
-    return recorder.tap(out, x, weights + biases, terms, x)
+    x, weight, bias = _for_native(input, recorder.constant(weight), recorder.constant(bias))
+    if x.is_cuda or x.dim() != 4 or not x.is_contiguous(memory_format=torch.channels_last):
+        x = x.contiguous()
+    out, mean, rstd = torch.native_group_norm(x, weight, bias, rows, channels, math.prod(x.shape[2:]), num_groups, eps)
+    return recorder.tap(out, x, weights + biases, terms, x, mean, rstd)
+
+
+@rule(F.instance_norm)
+def instance_norm(
+    recorder: Recorder, func: Callable, input: Tensor, running_mean: Any = None, running_var: Any = None,
+    weight: Any = None, bias: Any = None, use_input_stats: bool = True, momentum: float = 0.1, eps: float = 1e-5,
+) -> Any:  # fmt: skip
+    if running_mean is not None or not use_input_stats:
+        return NotImplemented
+    return group_norm(recorder, func, input, input.shape[1], weight, bias, eps)
+
+
+@rule(F.batch_norm)
+def batch_norm(recorder: Recorder, func: Callable, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("training", args[5:6] == (True,)):
+        raise FedsketchError("the model calls batch_norm, which mixes the examples of a batch: use group_norm")
+    return NotImplemented
