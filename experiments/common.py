@@ -33,15 +33,15 @@ def clock(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def race(contenders: Mapping[str, Callable[[], object]], device: torch.device, repeats: int) -> dict[str, float]:
+def race(contenders: Mapping[str, Callable[[], object]], device: torch.device, repeats: int, warm: bool = False) -> dict[str, float]:
     """Median milliseconds of each, after a warm-up. They take turns, so a slow spell of the machine hits all."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(repeats + 1):
+    for _ in range(repeats + (not warm)):
         for name, work in contenders.items():
             began = clock(device)
             work()
             times[name].append(1e3 * (clock(device) - began))
-    return {name: statistics.median(values[1:]) for name, values in times.items()}
+    return {name: statistics.median(values[-repeats:]) for name, values in times.items()}
 
 
 def write_csv(path: Path, rows: Sequence[Row]) -> None:
