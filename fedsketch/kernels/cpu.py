@@ -26,8 +26,7 @@ def _wide(x: Tensor) -> Tensor:
 
 def accumulate(table: Tensor, vector: Tensor, hash: RotatedHash) -> None:
     _threads()
-    x = _wide(vector).numpy()
-    cpu_loops.accumulate(table.numpy(), x, np.uint64(hash.key), np.zeros(cpu_loops.BUCKETS, x.dtype))
+    cpu_loops.accumulate(table.numpy(), vector.to(table.dtype).numpy(), np.uint64(hash.key))
 
 
 def unsketch(table: Tensor, hash: RotatedHash) -> Tensor:

@@ -8,8 +8,11 @@ notice a change to a function that is inlined from another file.
 from typing import Any
 
 import numpy as np
-from numba import njit, prange
+from llvmlite import ir
+from numba import njit, prange, types
+from numba.core import cgutils
 from numba.cpython.unsafe.numbers import trailing_zeros
+from numba.extending import intrinsic
 
 from fedsketch.kernels.hashing import GOLDEN, MIX32, MIX64
 
@@ -17,6 +20,8 @@ Array = Any  # Numba's types are not NumPy's
 U: Any = np.uint32
 L: Any = np.uint64
 BUCKETS = 16384  # buckets summed together
+STREAMS = 8  # chunks read together; it divides 32, so they share their sign words
+AHEAD = 1024  # bytes by which prefetching leads each stream
 TILE = 4096  # coordinates estimated together
 BATCH = 256  # medians sorted together
 NARROW = 32  # below this many trailing values, a fold runs along whole chunks
@@ -57,50 +62,81 @@ def _signed(x: float, word: int, chunk: int) -> float:
     return -x if U(word & U(U(1) << U(chunk & 31))) != U(0) else x
 
 
-@_inline
-def _run(x: Array, zeros: Array, chunk: int, bucket: int, columns: int, key: int) -> Array:
-    """The consecutive values of a chunk that land on `bucket` and those after it."""
-    place = bucket - _offset(key, chunk, columns)
-    place += columns if place < 0 else 0
-    start = chunk * columns + place
-    return x[start : (chunk + 1) * columns] if start < len(x) else zeros[: columns - place]
+@intrinsic(prefer_literal=True)
+def _add_lanes(typing: Any, lanes: Any, out: Any, x: Any, runs: Any, count: Any, step: Any, at: Any, key: Any) -> Any:
+    """Adds x[start + step], signed by its `bit`, to out[at] for the first `count` (start, bit) pairs in `runs`.
+
+    It does so for `lanes` consecutive buckets at once, whose sums and sign words stay in registers. This is
+    LLVM code because Numba neither vectorises an outer loop nor prefetches.
+    """
+    if not isinstance(lanes, types.IntegerLiteral):
+        return None
+    n, width, i32, byte = lanes.literal_value, x.dtype.bitwidth, ir.IntType(32), ir.IntType(8).as_pointer()
+
+    def generate(context: Any, b: Any, signature: Any, args: Any) -> None:
+        out, x, runs = (context.make_array(signature.args[i])(context, b, args[i]).data for i in (1, 2, 3))
+        count, step, at, key = args[4:]
+        reals = ir.VectorType(context.get_value_type(signature.args[2].dtype), n)
+        words, bits = ir.VectorType(i32, n), ir.VectorType(ir.IntType(width), n)
+        hint = cgutils.get_or_insert_function(
+            b.module, ir.FunctionType(ir.VoidType(), [byte, i32, i32, i32]), "llvm.prefetch.p0"
+        )
+
+        def spread(value: Any, kind: Any) -> Any:
+            one = b.insert_element(kind(None), b.trunc(value, kind.element), i32(0))
+            return b.shuffle_vector(one, one, words(None))
+
+        word = b.xor(b.add(spread(at, words), words(list(range(n)))), spread(key, words))
+        for shift, factor in zip((16, 15), MIX32, strict=True):
+            word = b.mul(b.xor(word, b.lshr(word, words(shift))), words(factor))
+        word = b.xor(word, b.lshr(word, words(16)))
+        word = b.zext(word, bits) if width > 32 else word
+        total = cgutils.alloca_once_value(b, reals(None))
+        with cgutils.for_range(b, count) as loop:
+            start, bit = (b.load(b.gep(runs, [b.add(b.add(loop.index, loop.index), at.type(i))])) for i in (0, 1))
+            source = b.gep(x, [b.add(start, step)])
+            for line in range(0, n * width // 8, 64):
+                b.call(hint, [b.gep(b.bitcast(source, byte), [i32(AHEAD + line)]), i32(0), i32(3), i32(1)])
+            value = b.load(b.bitcast(source, bits.as_pointer()), align=1)
+            sign = b.and_(b.shl(word, spread(b.sub(bit.type(width - 1), bit), bits)), bits(1 << width - 1))
+            b.store(b.fadd(b.load(total), b.bitcast(b.xor(value, sign), reals)), total)
+        target = b.bitcast(b.gep(out, [at]), reals.as_pointer())
+        b.store(b.fadd(b.load(target, align=1), b.load(total)), target, align=1)
+
+    return types.void(lanes, out, x, runs, types.int64, types.int64, types.int64, types.int64), generate
 
 
 @_serial
-def _sketch_tile(x: Array, out: Array, first: int, columns: int, key: int, zeros: Array) -> None:
-    """Adds to one row from bucket `first` on. Eight chunks stream past at once, which keeps memory busy."""
-    words = np.empty(len(out), np.uint32)
-    for t in range(0, -(-len(x) // columns), 8):
-        if t & 31 == 0:
-            sign_key = _sign_key(key, t)
-            for i in range(len(out)):
-                words[i] = _mix(U(first + i) ^ sign_key)
-        done = 0
-        while done < len(out):
-            at = first + done
-            a, b = _run(x, zeros, t, at, columns, key), _run(x, zeros, t + 1, at, columns, key)
-            c, d = _run(x, zeros, t + 2, at, columns, key), _run(x, zeros, t + 3, at, columns, key)
-            e, f = _run(x, zeros, t + 4, at, columns, key), _run(x, zeros, t + 5, at, columns, key)
-            g, h = _run(x, zeros, t + 6, at, columns, key), _run(x, zeros, t + 7, at, columns, key)
-            count = min(len(out) - done, len(a), len(b), len(c), len(d), len(e), len(f), len(g), len(h))
-            for i in range(L(count)):
-                w = words[L(done) + i]
-                out[L(done) + i] += (
-                    (_signed(a[i], w, t) + _signed(b[i], w, t + 1))
-                    + (_signed(c[i], w, t + 2) + _signed(d[i], w, t + 3))
-                    + (_signed(e[i], w, t + 4) + _signed(f[i], w, t + 5))
-                    + (_signed(g[i], w, t + 6) + _signed(h[i], w, t + 7))
-                )
-            done += count
+def _sketch_tile(x: Array, row: Array, first: int, last: int, key: int) -> None:
+    """Adds to buckets `first` to `last` of one row. Several chunks stream past at once, which keeps memory busy."""
+    columns, runs = len(row), np.empty((STREAMS, 2), np.int64)
+    chunks = -(-len(x) // columns)
+    for group in range(0, chunks, STREAMS):
+        at, sign_key = first, _sign_key(key, group)
+        while at < last:
+            count, width = 0, last - at  # up to where a chunk wraps around or the vector ends
+            for chunk in range(group, min(group + STREAMS, chunks)):
+                place = at - _offset(key, chunk, columns)
+                place += columns if place < 0 else 0
+                start, width = chunk * columns + place, min(width, columns - place)
+                if start < len(x):
+                    runs[count, 0], runs[count, 1] = start, chunk & 31
+                    count, width = count + 1, min(width, len(x) - start)
+            for step in range(0, width - 63, 64):
+                _add_lanes(64, row, x, runs, count, step, at + step, sign_key)
+            for step in range(width & -64, width - 7, 8):
+                _add_lanes(8, row, x, runs, count, step, at + step, sign_key)
+            for step in range(width & -8, width):
+                _add_lanes(1, row, x, runs, count, step, at + step, sign_key)
+            at += width
 
 
 @_threaded
-def accumulate(table: Array, x: Array, key: int, zeros: Array) -> None:
-    """`zeros`, of BUCKETS values, stands in for what lies past the end of the vector."""
+def accumulate(table: Array, x: Array, key: int) -> None:
     rows, columns = table.shape
     for task in prange(rows * -(-columns // BUCKETS)):
         row, first = np.int64(task) % rows, np.int64(task) // rows * BUCKETS
-        _sketch_tile(x, table[row, first : first + BUCKETS], first, columns, _row_key(key, row), zeros)
+        _sketch_tile(x, table[row], first, min(first + BUCKETS, columns), _row_key(key, row))
 
 
 @_inline
