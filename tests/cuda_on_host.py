@@ -23,6 +23,10 @@ struct Dim { unsigned x, y; };
 static Dim gridDim, blockDim, blockIdx, threadIdx;
 static float __uint_as_float(unsigned x) { float y; std::memcpy(&y, &x, 4); return y; }
 static unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
+static unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) {
+  return ((unsigned long long)high << 32 | low) >> (by & 31);
+}
+#define __ffs __builtin_ffs
 template <class T> T atomicAdd(T* at, T more) { T old = *at; *at += more; return old; }
 static float host_half_to_float(unsigned short x) {
   int exponent = x >> 10 & 31, fraction = x & 1023;
@@ -45,7 +49,7 @@ template <class... A> int run(void (*f)(A...), unsigned x, unsigned y, unsigned 
 }
 #define EXPORT(f) extern "C" int run_##f(unsigned x, unsigned y, unsigned b, const u64* a, int n) { \
   return run(f, x, y, b, a, n); }
-EXPORT(accumulate) EXPORT(unsketch) EXPORT(fold) EXPORT(unfold) EXPORT(medians) EXPORT(above)
+EXPORT(accumulate) EXPORT(unsketch) EXPORT(fold) EXPORT(unfold) EXPORT(medians) EXPORT(mark) EXPORT(above)
 """
 
 

@@ -43,7 +43,7 @@ def machine_code(nvrtc, source, options):
 )
 def test_every_kernel_compiles(nvrtc, architecture, dtype, rows):
     code = machine_code(nvrtc, SOURCE, [f"-arch={architecture}", *cuda.options(dtype, rows)])
-    for name in ("accumulate", "unsketch", "fold", "unfold", "medians", "above"):
+    for name in ("accumulate", "unsketch", "fold", "unfold", "medians", "mark", "above"):
         assert f".text.{name}\0".encode() in code
 
 

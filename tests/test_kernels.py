@@ -99,6 +99,52 @@ def test_top_k_survives_a_misleading_sample(where, monkeypatch, sampled):
     assert kernels.top_k(table.to(where), hash, 300)[0].tolist() == sorted(order[:300].tolist())
 
 
+@given(
+    size=st.integers(1, 9000),
+    columns=st.sampled_from([1, 31, 32, 33, 999]),
+    rows=st.sampled_from([1, 2, 4, 5]),
+    threshold=st.sampled_from([0, 1e-60, 2, 2 + 1e-12, 3.5, 1e60]),
+    key=keys,
+)
+def test_a_threshold_keeps_exactly_the_estimates_that_reach_it(where, size, columns, rows, threshold, key):
+    hash, table = RotatedHash(size, columns, rows, key), torch.randn(rows, columns).mul(3).round()
+    medians = np.median(oracle_estimates(table, hash), 0)
+    expected = np.flatnonzero((abs(medians) >= threshold) & (medians != 0))
+    index, value = kernels.at_least(table.to(where), hash, threshold)
+    assert (index.tolist(), value.tolist()) == (expected.tolist(), medians[expected].tolist())
+
+
+def test_more_rows_than_a_byte_can_count(where):
+    hash, table = RotatedHash(70, 40, 257, 2), torch.randn(257, 40).sign() * torch.randint(5, 99, (257, 40))
+    index, value = kernels.at_least(table.to(where), hash, 1)  # every row votes for every coordinate
+    assert (index.tolist(), value.tolist()) == (list(range(70)), np.median(oracle_estimates(table, hash), 0).tolist())
+
+
+def test_top_k_finds_coordinates_beyond_31_bits(device):
+    hash, index = RotatedHash(2**31 + 999, 2**18, 5, 4), torch.tensor([7, 2**31 - 1, 2**31 + 998])
+    table, value = torch.zeros(5, 2**18), torch.tensor([1.0, -2.0, 3.0])
+    for row in range(5):
+        bucket, sign = hash.locate(row, index)
+        table[row].index_add_(0, bucket, sign * value)
+    assert [x.tolist() for x in kernels.top_k(table.to(device), hash, 3)] == [index.tolist(), value.tolist()]
+
+
+@pytest.mark.parametrize(("size", "k"), [(9, 0), (9, 4), (9, 9), (300_000, 1), (300_000, 5000)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
+def test_largest_is_exact_and_ties_go_to_the_lower_position(device, size, k, dtype):
+    values = torch.randn(size).to(dtype)  # whole numbers tie so often that the sampled bar lets too few through
+    expected = np.sort(np.argsort(-abs(values.double().numpy()), kind="stable")[:k])
+    assert kernels.largest(values.to(device), k).tolist() == expected.tolist()
+
+
+def test_largest_reports_nan_and_a_k_out_of_range(device):
+    values = torch.tensor([1.0, float("nan"), 3.0], device=device)
+    with pytest.raises(FedsketchError, match="NaN"):
+        kernels.largest(values, 1)
+    with pytest.raises(FedsketchError, match="d=3, not 4"):
+        kernels.largest(values, 4)
+
+
 @given(shape=st.lists(st.sampled_from([1, 2, 5, 33, 70]), min_size=1, max_size=3), data=st.data(), key=keys)
 def test_fold_and_unfold_match_the_oracle_on_any_axis_and_strides(where, shape, data, key):
     x = torch.randn(shape).permute(data.draw(st.permutations(range(len(shape)))))
@@ -116,7 +162,7 @@ def test_fold_and_unfold_match_the_oracle_on_any_axis_and_strides(where, shape, 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
 def test_other_precisions_are_summed_in_at_least_float32(where, dtype):
-    hash, vector = RotatedHash(5000, 30, 1, 3), torch.randn(10_000).to(dtype)[::2]
+    hash, vector = RotatedHash(9000, 203, 1, 3), torch.randn(18_000).to(dtype)[::2]
     for table in (kernels.sketch(vector.to(where), hash), kernels.fold(vector.to(where)[None], hash, 1)):
         assert table.dtype == torch.promote_types(dtype, torch.float32)
         assert_near(table, oracle_sketch(vector, hash))
@@ -137,6 +183,8 @@ def test_a_value_that_is_not_finite_is_reported(where, bad):
     assert (~table.isfinite()).sum(1).tolist() == [1] * 5
     with pytest.raises(FedsketchError, match="NaN or infinity"):
         kernels.top_k(table, hash, 10)
+    with pytest.raises(FedsketchError, match="NaN or infinity"):
+        kernels.at_least(table, hash, 1.0)
 
 
 def test_collisions_and_signs_are_as_in_a_random_hash():

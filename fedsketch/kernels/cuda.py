@@ -51,7 +51,7 @@ def _launch(name: str, threads: int, lines: int, hash: RotatedHash, first: Tenso
         np.uint64(hash.key),
     )
     grid = min(-(-threads // _BLOCK), _GRID_LIMITS[0]), min(lines, _GRID_LIMITS[1])
-    rows = hash.rows if name in ("medians", "above") else 1
+    rows = hash.rows if name in ("medians", "mark", "above") else 1
     _start(name, options(first.dtype, rows), grid, args, first.device)
 
 
@@ -86,11 +86,13 @@ def medians(table: Tensor, hash: RotatedHash, index: Tensor) -> Tensor:
 
 
 def above(table: Tensor, hash: RotatedHash, bar: float, room: int) -> tuple[Tensor, Tensor]:
+    groups = -(-hash.columns // 32)
+    marks = table.new_empty(hash.rows, groups + 1, dtype=torch.int32)
+    _launch("mark", groups + 1, hash.rows, hash, table, marks, groups + 1, float(bar))
     while True:
         index, value = table.new_empty(room, dtype=torch.int64), table.new_empty(room)
         counter = table.new_zeros(1, dtype=torch.int64)
-        # Four coordinates a thread spread the cost of the row keys.
-        _launch("above", -(-hash.columns // 4), hash.chunks, hash, table, index, value, counter, room, float(bar))
+        _launch("above", groups, hash.chunks, hash, table, marks, groups + 1, index, value, counter, room, float(bar))
         found = int(counter)
         if found <= room:
             index, order = index[:found].sort()

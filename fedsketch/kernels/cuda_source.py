@@ -156,18 +156,54 @@ KERNEL medians(const REAL* __restrict__ table, const i64* __restrict__ index, RE
   EACH_X(i, count) out[i] = median(table, columns, key, (u32)(index[i] / columns), (u32)(index[i] % columns));
 }
 
+// Bit b of a row's `words` says whether cell b mod columns clears the bar. The bits run on past the row's
+// end, so that any 32 consecutive buckets lie in two consecutive words.
+KERNEL mark(const REAL* __restrict__ table, u32* __restrict__ marks, i64 words, double bar,
+            i64 size, i64 columns, i64 chunks, i64 rows, u64 key) {
+  REAL least = (REAL)bar;
+  EACH_Y(j, rows) EACH_X(w, words) {
+    u32 bits = 0, b = (u32)(32 * w % columns);
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      REAL x = table[j * columns + b];
+      bits |= (u32)(x > least || -x > least) << i;
+      b = b + 1 == columns ? 0 : b + 1;
+    }
+    marks[j * words + w] = bits;
+  }
+}
+
+// A median clears the bar only if half its cells do. This counts for 32 places at once, one in each bit.
+INLINE u32 vote(const u32* __restrict__ marks, i64 words, i64 columns, u64 key, u32 chunk, u32 place) {
+  const int needed = (ROWS + 1) / 2;
+  u32 over[needed];  // over[n]: the places with more than n votes
+  OVER_ROWS for (int n = 0; n < needed; ++n) over[n] = 0;
+  OVER_ROWS for (int j = 0; j < ROWS; ++j) {
+    u32 b = Row(key, j, columns).bucket(chunk, place);
+    const u32* pair = marks + j * words + (b >> 5);
+    u32 bits = __funnelshift_r(pair[0], pair[1], b);
+    OVER_ROWS for (int n = needed - 1; n > 0; --n) over[n] |= over[n - 1] & bits;
+    over[0] |= bits;
+  }
+  return over[needed - 1];
+}
+
 // Appends, in no order, what clears the bar. `found` counts on past `room`, so the caller can retry.
-KERNEL above(const REAL* __restrict__ table, i64* __restrict__ index, REAL* __restrict__ value, u64* found,
+KERNEL above(const REAL* __restrict__ table, const u32* __restrict__ marks, i64 words,
+             i64* __restrict__ index, REAL* __restrict__ value, u64* found,
              i64 room, double bar, i64 size, i64 columns, i64 chunks, i64 rows, u64 key) {
   REAL least = (REAL)bar;
-  EACH_Y(chunk, chunks) EACH_X(place, columns) {
-    if (chunk * columns + place >= size) break;
-    REAL x = median(table, columns, key, (u32)chunk, (u32)place);
-    if (x > least || -x > least) {
-      u64 slot = atomicAdd(found, 1ull);
-      if (slot < (u64)room) {
-        index[slot] = chunk * columns + place;
-        value[slot] = x;
+  EACH_Y(chunk, chunks) EACH_X(group, (columns + 31) / 32) {
+    for (u32 left = vote(marks, words, columns, key, (u32)chunk, (u32)(32 * group)); left; left &= left - 1) {
+      i64 place = 32 * group + __ffs(left) - 1;
+      if (place >= columns || chunk * columns + place >= size) break;
+      REAL x = median(table, columns, key, (u32)chunk, (u32)place);
+      if (x > least || -x > least) {
+        u64 slot = atomicAdd(found, 1ull);
+        if (slot < (u64)room) {
+          index[slot] = chunk * columns + place;
+          value[slot] = x;
+        }
       }
     }
   }

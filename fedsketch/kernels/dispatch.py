@@ -7,12 +7,15 @@ import warnings
 from collections.abc import Callable
 from types import ModuleType
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fedsketch.errors import FedsketchError
 from fedsketch.kernels import cuda, reference
 from fedsketch.kernels.hashing import RotatedHash
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 @functools.cache
@@ -33,9 +36,26 @@ def backend(device_type: str) -> ModuleType:
 
 
 def _checked(x: Tensor, shape: tuple[int, ...], what: str) -> Tensor:
+    if not isinstance(x, Tensor) or x.is_complex() or x.layout != torch.strided:
+        kind = f"a {x.layout} tensor of {x.dtype}" if isinstance(x, Tensor) else type(x).__name__
+        raise FedsketchError(f"the sketch takes a dense, real tensor as its {what}, not {kind}")
     if x.shape != shape:
         raise FedsketchError(f"the sketch takes a {what} of shape {shape}, not {tuple(x.shape)}")
-    return (x.detach() if x.is_floating_point() else x.float()).contiguous()
+    return (x.detach() if x.dtype in _FLOATS else x.detach().float()).contiguous()
+
+
+def checked_on(device: torch.device, x: Tensor, shape: tuple[int, ...], what: str) -> Tensor:
+    """`x`, contiguous, detached and in floating point, if it suits a sketch on `device`."""
+    if isinstance(x, Tensor) and x.device != device:
+        raise FedsketchError(f"the sketch is on {device} but the {what} is on {x.device}")
+    return _checked(x, shape, what)
+
+
+def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """As `torch.zeros`. On the CPU, NumPy gets pages that are zero already, and large ones where it can."""
+    if device.type == "cpu" and dtype == torch.float32:
+        return torch.from_numpy(np.zeros(shape, np.float32))
+    return torch.zeros(shape, dtype=dtype, device=device)
 
 
 def as_table(table: Tensor, hash: RotatedHash) -> Tensor:
@@ -52,9 +72,7 @@ def sketch(vector: Tensor, hash: RotatedHash) -> Tensor:
 
 def accumulate(table: Tensor, vector: Tensor, hash: RotatedHash) -> None:
     """Adds the sketch of a vector to a table, in place."""
-    if vector.device != table.device:
-        raise FedsketchError(f"the sketch is on {table.device} but the vector is on {vector.device}")
-    vector, cells = _checked(vector, (hash.size,), "vector"), as_table(table, hash)
+    vector, cells = checked_on(table.device, vector, (hash.size,), "vector"), as_table(table, hash)
     if torch.float64 in (vector.dtype, cells.dtype):
         vector = vector.to(cells.dtype)
     backend(table.device.type).accumulate(cells, vector, hash)
@@ -65,6 +83,11 @@ def accumulate(table: Tensor, vector: Tensor, hash: RotatedHash) -> None:
 def unsketch(table: Tensor, hash: RotatedHash) -> Tensor:
     """The linear, unbiased estimate of the vector: the mean of each coordinate's signed cells."""
     return backend(table.device.type).unsketch(as_table(table, hash), hash)
+
+
+def medians(table: Tensor, hash: RotatedHash, index: Tensor) -> Tensor:
+    """The median estimates of the coordinates in `index`, which lie between 0 and `hash.size`."""
+    return backend(table.device.type).medians(as_table(table, hash), hash, index.contiguous())
 
 
 def fold(x: Tensor, hash: RotatedHash, dim: int) -> Tensor:

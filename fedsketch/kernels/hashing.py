@@ -57,6 +57,10 @@ class RotatedHash:
     def describe(self) -> str:
         return f"d={self.size}, c={self.columns}, r={self.rows}"
 
+    def row(self, row: int) -> "RotatedHash":
+        """One of the rows, as a hash of its own."""
+        return RotatedHash(self.size, self.columns, 1, (self.key + row * GOLDEN) & _LOW64)
+
     def locate(self, row: int, index: Tensor) -> tuple[Tensor, Tensor]:
         """The bucket and the sign (1 or -1) of each coordinate in `index`. This defines the hash."""
         key = derive(self.key, row)

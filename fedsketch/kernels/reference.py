@@ -34,9 +34,13 @@ def unfold(y: Tensor, hash: RotatedHash, row: int = 0) -> Tensor:
 
 def medians(table: Tensor, hash: RotatedHash, index: Tensor) -> Tensor:
     places = (hash.locate(row, index) for row in range(hash.rows))
-    ordered = torch.stack([cells[b] * s for cells, (b, s) in zip(table, places, strict=True)]).sort(0).values
-    middle = ordered[hash.rows // 2]
-    return middle if hash.rows % 2 else 0.5 * ordered[hash.rows // 2 - 1] + 0.5 * middle
+    return median(torch.stack([cells[b] * s for cells, (b, s) in zip(table, places, strict=True)]))
+
+
+def median(x: Tensor) -> Tensor:
+    """Along the first axis: the mean of the middle pair if its length is even, and NaN if any is NaN."""
+    lower = x.median(0).values
+    return lower if len(x) % 2 else 0.5 * lower - 0.5 * x.neg().median(0).values
 
 
 def above(table: Tensor, hash: RotatedHash, bar: float, room: int) -> tuple[Tensor, Tensor]:
