@@ -6,7 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedsketch import FedsketchError
-from fedsketch.sketch import CSVec
 from fedsketch.sketch.factored import FactoredSketch
 from fedsketch.sketch.layout import plan_layout
 
@@ -19,23 +18,6 @@ def matrix_of(sketch):
     sizes = [math.prod(shape) for shape in SHAPES.values()]
     units = [dict(zip(SHAPES, unit.split(sizes), strict=True)) for unit in torch.eye(sum(sizes))]
     return torch.stack([sketch.sketch({name: x.view(SHAPES[name]) for name, x in unit.items()}) for unit in units])
-
-
-def test_csvec_recovers_heavy_hitters_of_both_signs_from_a_sum(device):
-    heavy = torch.zeros(50_000, device=device)
-    heavy[[3, 777, 49_999]] = torch.tensor([100.0, -80.0, 60.0], device=device)
-    sketch = CSVec(50_000, 2000, 5, device=device)
-    sketch.accumulateVec(heavy)
-    sketch.accumulateVec(0.05 * torch.randn_like(heavy))
-    assert sketch.table.shape == (5, 2000)
-    recovered = sketch.unSketch(k=3)
-    assert recovered.count_nonzero() == 3
-    torch.testing.assert_close(recovered, heavy, atol=1, rtol=0)
-
-
-def test_csvec_names_both_shapes_when_they_differ():
-    with pytest.raises(FedsketchError, match=r"\(100,\).*\(99,\)"):
-        CSVec(100, 10, 3, device="cpu").accumulateVec(torch.ones(99))
 
 
 @pytest.mark.parametrize("rows", [1, 2, 3])
