@@ -9,7 +9,8 @@ from functools import partial
 
 import torch
 
-from experiments.common import machine, parser_for, plot_bars, race, write_csv
+from experiments.common import clock, machine, parser_for, plot_bars, race, write_csv
+from experiments.sketch_vectors import heavy_tailed
 from fedsketch.sketch import CSVec
 
 
@@ -20,29 +21,39 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     torch.manual_seed(0)
-    vector = (torch.randn(args.d) * torch.randn(args.d).mul_(2).exp_()).to(args.device)
+    vector = heavy_tailed(args.d).to(args.device)
     truth = vector.abs().topk(args.k).indices
 
-    sketches = {"fedsketch": CSVec(args.d, args.c, args.r, device=args.device)}
+    libraries = {"fedsketch": CSVec}
     if importlib.util.find_spec("csvec"):
-        sketches["csvec"] = importlib.import_module("csvec").CSVec(args.d, args.c, args.r, device=args.device)
+        libraries["csvec"] = importlib.import_module("csvec").CSVec
     else:
         print("csvec (github.com/nikitaivkin/csh) is not installed, so there is no peer to compare with")
 
-    operations: dict[str, dict[str, Callable[[], object]]] = {
-        "sketch": {name: partial(sketch.accumulateVec, vector) for name, sketch in sketches.items()},
-        "top-k": {name: partial(sketch.unSketch, k=args.k) for name, sketch in sketches.items()},
-    }
     setting = {"d": args.d, "c": args.c, "r": args.r, "k": args.k, **machine(args.device)}
     print(setting)
-    rows = []
+    rows, sketches, recovered = [], {}, {}
+    for name, library in libraries.items():  # timed once, because csvec keeps its hash tables for the next sketch
+        began = clock(args.device)
+        sketches[name] = library(args.d, args.c, args.r, device=args.device)
+        ms = 1e3 * (clock(args.device) - began)
+        rows.append({"operation": "set-up", "library": name, "milliseconds": ms, **setting})
+        print(f"set-up: {name} {ms:.3g} ms")
+
+    def top_k(name: str) -> None:
+        recovered[name] = sketches[name].unSketch(k=args.k)[truth]
+
+    operations: dict[str, dict[str, Callable[[], object]]] = {
+        "sketch": {name: partial(sketch.accumulateVec, vector) for name, sketch in sketches.items()},
+        "top-k": {name: partial(top_k, name) for name in sketches},
+    }
     for operation, contenders in operations.items():
         times = race({**contenders, "one read": vector.sum}, args.device, args.repeats)
         rows += [{"operation": operation, "library": name, "milliseconds": ms, **setting} for name, ms in times.items()]
         gain = f"; {times['csvec'] / times['fedsketch']:.0f}x faster than csvec" if "csvec" in times else ""
-        print(f"{operation}: " + ", ".join(f"{name} {ms:.3g} ms" for name, ms in times.items()) + gain)
-    for name, sketch in sketches.items():
-        recall = float(sketch.unSketch(k=args.k)[truth].ne(0).float().mean())
+        print(f"{operation}: " + ", ".join(f"{name} {ms:.5g} ms" for name, ms in times.items()) + gain)
+    for name, values in recovered.items():
+        recall = float(values.ne(0).float().mean())
         rows.append({"operation": "top-k", "library": name, "recall": recall, **setting})
         print(f"recall of the true top k: {name} {recall:.3f}")
     write_csv(args.out / f"sketch_speed_{args.d}.csv", rows)
