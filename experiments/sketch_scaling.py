@@ -6,6 +6,7 @@ includes the dense result. On the CPU it is resident memory, and is measured on 
 
 import multiprocessing
 import re
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -43,7 +44,7 @@ def measure(d: int, c: int, r: int, k: int, device: torch.device, threads: int, 
     sketch.accumulateVec(vector)
     sketch.unSketch(k=k)
     memory = peak_bytes(device) - before
-    work = {
+    work: dict[str, Callable[[], object]] = {
         "set_up_ms": partial(CSVec, d, c, r, device=device),
         "sketch_ms": partial(sketch.accumulateVec, vector),
         "top_k_ms": partial(sketch.unSketch, k=k),

@@ -59,8 +59,8 @@ def test_the_hash_is_the_one_in_the_wire_format():
 
 
 @given(
-    size=st.integers(1, 40_000),
-    columns=st.sampled_from([1, 2, 7, 64, 1000, 16_385]),
+    size=st.integers(1, 70_000),
+    columns=st.sampled_from([1, 2, 7, 64, 1000, 32_769]),
     rows=st.integers(1, 6),
     key=keys,
 )
@@ -198,7 +198,7 @@ def test_collisions_and_signs_are_as_in_a_random_hash():
 
 
 def test_results_do_not_depend_on_the_number_of_threads():
-    hash, vector, threads = RotatedHash(200_000, 20_000, 5, 1), torch.randn(200_000), torch.get_num_threads()
+    hash, vector, threads = RotatedHash(200_000, 40_000, 5, 1), torch.randn(200_000), torch.get_num_threads()
     results = []
     for count in (1, 2, threads):
         torch.set_num_threads(count)

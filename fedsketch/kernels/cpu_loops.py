@@ -8,7 +8,7 @@ notice a change to a function that is inlined from another file.
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
+from llvmlite import ir  # type: ignore[import-untyped]
 from numba import njit, prange, types
 from numba.core import cgutils
 from numba.cpython.unsafe.numbers import trailing_zeros
@@ -19,9 +19,9 @@ from fedsketch.kernels.hashing import GOLDEN, MIX32, MIX64
 Array = Any  # Numba's types are not NumPy's
 U: Any = np.uint32
 L: Any = np.uint64
-BUCKETS = 16384  # buckets summed together
-STREAMS = 8  # chunks read together; it divides 32, so they share their sign words
-AHEAD = 1024  # bytes by which prefetching leads each stream
+BUCKETS = 32768  # buckets summed together
+STREAMS = 16  # chunks read together; it divides 32, so they share their sign words
+AHEAD = 512  # bytes by which prefetching leads each stream
 TILE = 4096  # coordinates estimated together
 BATCH = 256  # medians sorted together
 NARROW = 32  # below this many trailing values, a fold runs along whole chunks
@@ -82,6 +82,10 @@ def _add_lanes(typing: Any, lanes: Any, out: Any, x: Any, runs: Any, count: Any,
             b.module, ir.FunctionType(ir.VoidType(), [byte, i32, i32, i32]), "llvm.prefetch.p0"
         )
 
+        def prefetch(pointer: Any) -> None:  # a hint, so it is harmless past the end of an array
+            for line in range(0, n * width // 8, 64):
+                b.call(hint, [b.gep(b.bitcast(pointer, byte), [i32(AHEAD + line)]), i32(0), i32(3), i32(1)])
+
         def spread(value: Any, kind: Any) -> Any:
             one = b.insert_element(kind(None), b.trunc(value, kind.element), i32(0))
             return b.shuffle_vector(one, one, words(None))
@@ -95,12 +99,12 @@ def _add_lanes(typing: Any, lanes: Any, out: Any, x: Any, runs: Any, count: Any,
         with cgutils.for_range(b, count) as loop:
             start, bit = (b.load(b.gep(runs, [b.add(b.add(loop.index, loop.index), at.type(i))])) for i in (0, 1))
             source = b.gep(x, [b.add(start, step)])
-            for line in range(0, n * width // 8, 64):
-                b.call(hint, [b.gep(b.bitcast(source, byte), [i32(AHEAD + line)]), i32(0), i32(3), i32(1)])
+            prefetch(source)
             value = b.load(b.bitcast(source, bits.as_pointer()), align=1)
             sign = b.and_(b.shl(word, spread(b.sub(bit.type(width - 1), bit), bits)), bits(1 << width - 1))
             b.store(b.fadd(b.load(total), b.bitcast(b.xor(value, sign), reals)), total)
         target = b.bitcast(b.gep(out, [at]), reals.as_pointer())
+        prefetch(target)
         b.store(b.fadd(b.load(target, align=1), b.load(total)), target, align=1)
 
     return types.void(lanes, out, x, runs, types.int64, types.int64, types.int64, types.int64), generate
@@ -122,11 +126,11 @@ def _sketch_tile(x: Array, row: Array, first: int, last: int, key: int) -> None:
                 if start < len(x):
                     runs[count, 0], runs[count, 1] = start, chunk & 31
                     count, width = count + 1, min(width, len(x) - start)
-            for step in range(0, width - 63, 64):
-                _add_lanes(64, row, x, runs, count, step, at + step, sign_key)
-            for step in range(width & -64, width - 7, 8):
-                _add_lanes(8, row, x, runs, count, step, at + step, sign_key)
-            for step in range(width & -8, width):
+            for step in range(0, width - 15, 16):
+                _add_lanes(16, row, x, runs, count, step, at + step, sign_key)
+            for step in range(width & -16, width - 3, 4):
+                _add_lanes(4, row, x, runs, count, step, at + step, sign_key)
+            for step in range(width & -4, width):
                 _add_lanes(1, row, x, runs, count, step, at + step, sign_key)
             at += width
 

@@ -16,10 +16,10 @@ def _plain(value: Any) -> Any:
 
 def whole(name: str, value: Any, least: int, most: int | None = None) -> int:
     value = _plain(value)
-    if not isinstance(value, Real) or value % 1 != 0 or value < least or (most is not None and most < value):
+    if not isinstance(value, int | float) or value % 1 != 0 or value < least or (most is not None and most < value):
         span = f"of at least {least}" if most is None else f"from {least} to {most}"
         raise FedsketchError(f"{name} must be a whole number {span}, not {_shown(value)}")
-    return int(value)  # type: ignore[call-overload]
+    return int(value)
 
 
 def finite(name: str, value: Any) -> float:
