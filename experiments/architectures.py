@@ -62,7 +62,9 @@ class _Logits(nn.Module):
 def _bert(layers: int, width: int, size: int, batch: int) -> Workload:
     from transformers import BertConfig, BertForSequenceClassification
 
-    config = BertConfig(hidden_size=width, num_hidden_layers=layers, num_attention_heads=width // 64, intermediate_size=4 * width)
+    config = BertConfig(
+        hidden_size=width, num_hidden_layers=layers, num_attention_heads=width // 64, intermediate_size=4 * width
+    )
     ids = torch.randint(config.vocab_size, (batch, size))
     return Workload(_Logits(BertForSequenceClassification(config)), (ids,), torch.randint(2, (batch,)), _classify)
 

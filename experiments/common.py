@@ -33,7 +33,9 @@ def clock(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def race(contenders: Mapping[str, Callable[[], object]], device: torch.device, repeats: int, warm: bool = False) -> dict[str, float]:
+def race(
+    contenders: Mapping[str, Callable[[], object]], device: torch.device, repeats: int, warm: bool = False
+) -> dict[str, float]:
     """Median milliseconds of each, after a warm-up. They take turns, so a slow spell of the machine hits all."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(repeats + (not warm)):

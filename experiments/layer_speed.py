@@ -72,7 +72,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--small", action="store_true", help="halve the widths and the steps")
     parser.add_argument("--forward-only", action="store_true")
     parser.add_argument("--repeats", type=int, default=15)
-    parser.add_argument("--check", nargs="*", choices=["time", "memory"], help="exit non-zero beyond these limits; default: both")
+    parser.add_argument(
+        "--check", nargs="*", choices=["time", "memory"], help="exit non-zero beyond these limits; default: both"
+    )
     parser.add_argument("--thresholds", type=Path, default=THRESHOLDS)
     args = parser.parse_args(argv)
     torch.set_num_threads(args.threads)

@@ -6,6 +6,7 @@ With no --architecture it runs the whole grid. Phases come from one more step, w
 import itertools
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -21,7 +22,9 @@ def main() -> None:
     parser.add_argument("--architecture", nargs="+", choices=ARCHITECTURES, default=list(ARCHITECTURES))
     parser.add_argument("--input-size", nargs="+", type=int, help="pixels, tokens or frames")
     parser.add_argument("--batch-size", type=int)
-    parser.add_argument("--mode", nargs="+", choices=["auto", "fused", "elegant", "reweight", "naive"], default=["auto"])
+    parser.add_argument(
+        "--mode", nargs="+", choices=["auto", "fused", "elegant", "reweight", "naive"], default=["auto"]
+    )
     parser.add_argument("--compression", nargs="+", type=float, default=[1, 64])
     parser.add_argument("--opacus", nargs="*", choices=["hooks", "ghost"], default=["hooks", "ghost"])
     parser.add_argument("--precision", choices=["float32", "tf32", "bfloat16"], help="default: tf32 on a GPU")
@@ -30,7 +33,8 @@ def main() -> None:
     torch.set_num_threads(args.threads)
     on_gpu = args.device.type == "cuda"
     precision = args.precision or ("tf32" if on_gpu else "float32")
-    for backend in (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn):  # type: ignore[attr-defined]
+    backends: Any = torch.backends
+    for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
         backend.fp32_precision = "ieee" if precision == "float32" else "tf32"
 
     rows = []

@@ -10,7 +10,8 @@ settings.register_profile(
     derandomize=True,
     deadline=None,
     max_examples=30,
-    database=None, phases=[Phase.generate],
+    database=None,
+    phases=[Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")

@@ -57,7 +57,7 @@ def test_outer_products(run, positions, height, width, half, data):
 
 
 @few
-@given(st.sampled_from([(2200,), (12, 13), (2, 3), (5, 6, 5)]), st.integers(1, 2), st.booleans(), st.data())
+@given(st.sampled_from([(2100,), (12, 13), (2, 3), (5, 6, 5)]), st.integers(1, 2), st.booleans(), st.data())
 def test_window_products(run, positions, groups, channels_last, data):
     rank = len(positions)
     kernel, stride, dilation = (data.draw(st.tuples(*[st.integers(1, 3)] * rank)) for _ in range(3))
@@ -65,6 +65,7 @@ def test_window_products(run, positions, groups, channels_last, data):
     left, image = torch.randn(2, 7 * groups, *positions), torch.randn(2, 2 * groups, *geometry.extents)
     if channels_last:
         left, image = (x.movedim(1, -1).contiguous().movedim(-1, 1) for x in (left, image))
+    run("unfolded", image, geometry)
     run("window_products", left, data.draw(hashes(7)), image, geometry)
 
 

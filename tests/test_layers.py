@@ -41,6 +41,7 @@ def test_linear_on_long_sequences(device):
     check(nn.Linear(600, 650), [torch.randn(2, 200, 600) / 20], (1, 1), device)
 
 
+RECURRENT = [("RNN", {}), ("RNN", {"nonlinearity": "relu"}), ("GRU", {}), ("LSTM", {}), ("LSTM", {"proj_size": 3})]
 CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}
 
 
@@ -118,7 +119,8 @@ def test_embedding_bag(device, mode, padding, ragged, last_offset, weighted, ske
 
 
 @given(
-    drawn(bias=flag, add_bias_kv=flag, add_zero_attn=flag, batch_first=flag), st.sampled_from(["self", "cross", "apart", "widths"]),
+    drawn(bias=flag, add_bias_kv=flag, add_zero_attn=flag, batch_first=flag),
+    st.sampled_from(["self", "cross", "apart", "widths"]),
     st.sampled_from([None, "causal", "float", "each"]), flag, flag, flag, sketches,
 )  # fmt: skip
 def test_attention(device, options, kind, mask, padded, need_weights, average, sketch):
@@ -156,7 +158,7 @@ def test_transformer(device, batch_first, steps):
 
 
 @given(
-    st.sampled_from([("RNN", {}), ("RNN", {"nonlinearity": "relu"}), ("GRU", {}), ("LSTM", {}), ("LSTM", {"proj_size": 3})]),
+    st.sampled_from(RECURRENT),
     drawn(num_layers=st.integers(1, 2), bias=flag, batch_first=flag, bidirectional=flag),
     st.sampled_from([None, "sorted", "unsorted"]), flag, sketches,
 )  # fmt: skip

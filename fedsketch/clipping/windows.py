@@ -49,7 +49,11 @@ class Windows(Product):
 
     def _outer(self) -> Outer:
         left = self._left.flatten(2).mT.reshape(self.size, self._positions, -1)
-        return Outer(left, self._geometry.unfolded(self._image).reshape(self.size, self._positions, -1), self._hash)
+        return Outer(
+            left,
+            fused.backend(left).unfolded(self._image, self._geometry).reshape(self.size, self._positions, -1),
+            self._hash,
+        )
 
     def examples(self, which: slice) -> "Windows":
         left, image = (x.unflatten(0, (self.size, -1))[which].flatten(0, 1) for x in (self._left, self._image))

@@ -11,7 +11,7 @@ from fedsketch.kernels.hashing import RotatedHash
 NAME = "cpu"
 
 
-def _threads() -> int:
+def use_torch_threads() -> int:
     wanted = torch.get_num_threads()
     threads = min(wanted, numba.config.NUMBA_NUM_THREADS)
     numba.set_num_threads(threads)
@@ -25,12 +25,12 @@ def _wide(x: Tensor) -> Tensor:
 
 
 def accumulate(table: Tensor, vector: Tensor, hash: RotatedHash) -> None:
-    _threads()
+    use_torch_threads()
     cpu_loops.accumulate(table.numpy(), vector.to(table.dtype).numpy(), np.uint64(hash.key))
 
 
 def unsketch(table: Tensor, hash: RotatedHash) -> Tensor:
-    _threads()
+    use_torch_threads()
     out = table.new_empty(hash.size)
     cpu_loops.unsketch(table.numpy(), out.numpy(), np.uint64(hash.key))
     return out
@@ -39,25 +39,25 @@ def unsketch(table: Tensor, hash: RotatedHash) -> Tensor:
 def fold(x: Tensor, hash: RotatedHash) -> Tensor:
     x = _wide(x)
     y = x.new_empty(len(x), hash.columns, x.shape[2])
-    cpu_loops.fold(x.numpy(), y.numpy(), np.uint64(hash.key), _threads())
+    cpu_loops.fold(x.numpy(), y.numpy(), np.uint64(hash.key), use_torch_threads())
     return y
 
 
 def unfold(y: Tensor, hash: RotatedHash) -> Tensor:
     x = y.new_empty(len(y), hash.size, y.shape[2])
-    cpu_loops.unfold(y.numpy(), x.numpy(), np.uint64(hash.key), _threads())
+    cpu_loops.unfold(y.numpy(), x.numpy(), np.uint64(hash.key), use_torch_threads())
     return x
 
 
 def medians(table: Tensor, hash: RotatedHash, index: Tensor) -> Tensor:
-    _threads()
+    use_torch_threads()
     out = table.new_empty(len(index))
     cpu_loops.medians(table.numpy(), *np.divmod(index.numpy(), hash.columns), out.numpy(), np.uint64(hash.key))
     return out
 
 
 def above(table: Tensor, hash: RotatedHash, bar: float, room: int) -> tuple[Tensor, Tensor]:
-    tasks, cells = _threads(), table.numpy()
+    tasks, cells = use_torch_threads(), table.numpy()
     large, found = np.empty(cells.size, np.min_scalar_type(hash.rows)), np.empty(tasks, np.int64)
     while True:
         index, value = np.empty((tasks, room + 1), np.int64), np.empty((tasks, room + 1), cells.dtype)

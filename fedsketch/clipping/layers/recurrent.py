@@ -45,10 +45,10 @@ _SUMMED: dict[str, Callable[[Tensor, State], State]] = {
 def cell(recorder: Recorder, func: Callable, input: Tensor, hx: Any, *weights: Any) -> Any:
     if not any(map(recorder.parts, weights)):
         return NotImplemented
-    kind, (w_ih, w_hh, b_ih, b_hh) = func.__name__.removesuffix("_cell"), (*weights, None, None)[:4]
+    kind, biases = func.__name__.removesuffix("_cell"), (*weights[2:], None, None)
     state = tuple(hx) if kind == "lstm" else (hx,)
     with recorder:
-        from_input, from_state = F.linear(input, w_ih, b_ih), F.linear(state[0], w_hh, b_hh)
+        from_input, from_state = F.linear(input, weights[0], biases[0]), F.linear(state[0], weights[1], biases[1])
     state = _gru(from_input, from_state, state) if kind == "gru" else _SUMMED[kind](from_input + from_state, state)
     return state if kind == "lstm" else state[0]
 
@@ -107,8 +107,8 @@ def _layers(
     for layer in range(layers):
         x, outputs = F.dropout(x, dropout, training) if layer else x, []
         for n in range(layer * directions, (layer + 1) * directions):
-            own = weights[n * each : (n + 1) * each]
-            own = [*own[:2], *(() if biased else (None, None)), *own[2:], None][:5]  # type: ignore[list-item]
+            own: Sequence[Any] = weights[n * each : (n + 1) * each]
+            own = [*own[:2], *(() if biased else (None, None)), *own[2:], None][:5]
             out, final = _direction(
                 recorder, kind, x, tuple(s[n] for s in start), own, live, reverse=n % directions == 1
             )

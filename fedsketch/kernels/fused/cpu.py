@@ -10,19 +10,50 @@ from numba import njit, prange
 from torch import Tensor
 
 from fedsketch.kernels import RotatedHash
-from fedsketch.kernels.cpu import _threads
+from fedsketch.kernels.cpu import use_torch_threads
 from fedsketch.kernels.fused import reference
 from fedsketch.kernels.fused.geometry import Geometry, grid_offsets
 from fedsketch.kernels.fused.reference import Tables, add_scaled, folded, outer_products, scatter_rows
 
-__all__ = ["add_scaled", "affine_gradients", "outer_products", "scatter_rows", "window_products"]
+__all__ = ["add_scaled", "affine_gradients", "outer_products", "scatter_rows", "unfolded", "window_products"]
 
 Array = Any
 L: Any = np.uint64
 _RUN = 2048  # positions multiplied at a time, so that the operands stay in cache
+_MOST_GATHERED = 1 << 16
 _SUMS = {"reassoc", "contract"}  # sums may be vectorised, but NaN still spreads
 _serial = njit(cache=True, nogil=True, error_model="numpy", fastmath=_SUMS)
 _threaded = njit(cache=True, nogil=True, error_model="numpy", parallel=True)
+
+
+@_threaded
+def _gather(images: Array, sources: Array, out: Array) -> None:
+    """out[n, i] = images[n, sources[i] - 1], or zero where sources[i] is."""
+    for n in prange(len(out)):
+        image = np.empty(images.shape[1] + 1, np.float32)
+        image[0] = 0
+        for i in range(images.shape[1]):
+            image[i + 1] = images[n, i]
+        for i in range(len(sources)):
+            out[n, i] = image[sources[i]]
+
+
+@functools.lru_cache(maxsize=64)
+def _sources(geometry: Geometry, shape: torch.Size) -> Tensor:
+    return geometry.unfolded(torch.arange(1, shape.numel() + 1, dtype=torch.int32).view(1, *shape))[0].contiguous()
+
+
+def unfolded(image: Tensor, geometry: Geometry) -> Tensor:
+    """A small image has no long runs to copy, so a list of where each value comes from is faster."""
+    if math.prod(geometry.positions) * math.prod(geometry.kernel) * image.shape[1] > _MOST_GATHERED:
+        return reference.unfolded(image, geometry)
+    use_torch_threads()
+    sources = _sources(geometry, image.shape[1:])
+    out = torch.empty(len(image), *sources.shape, dtype=torch.float32)
+    _gather(
+        image.float().flatten(1).contiguous().numpy(), sources.numpy().view(np.uint32).ravel(), out.flatten(1).numpy()
+    )
+    return out
 
 
 @_serial
@@ -77,15 +108,17 @@ def window_products(left: Tensor, hash: RotatedHash | None, image: Tensor, geome
     groups, rank = geometry.groups, len(geometry.kernel)
     height = left.shape[1] // groups if hash is None else hash.columns
     if height > 48 or math.prod(geometry.positions) < 128 or math.prod(geometry.kernel) == 1:
-        return reference.window_products(left, hash, image, geometry)
-    _threads()
+        left = folded(left.flatten(2).unflatten(1, (groups, -1)), hash, 2)
+        return (left @ unfolded(image, geometry)).flatten(1), None
+    use_torch_threads()
     rows, channels = len(left) * groups, image.shape[1] // groups
     sizes, offsets = _phases(geometry, channels)
     split = [n for pair in zip(sizes, geometry.stride, strict=True) for n in pair]
     image = geometry.padded(image.float(), [n * step for n, step in zip(sizes, geometry.stride, strict=True)])
     image = image.reshape(rows, channels, *split).permute(0, 1, *range(3, 2 + 2 * rank, 2), *range(2, 2 + 2 * rank, 2))
     spread = left.new_zeros(len(left), groups, height, geometry.positions[0], *sizes[1:], dtype=torch.float32)
-    spread[(..., *map(slice, geometry.positions))] = folded(left.unflatten(1, (groups, -1)), hash, 2)
+    corner = spread.as_strided((*spread.shape[:3], *geometry.positions), spread.stride())
+    corner.copy_(folded(left.unflatten(1, (groups, -1)), hash, 2))
     length = 1 + sum((n - 1) * step for n, step in zip(geometry.positions, spread.stride()[3:], strict=True))
     out = spread.new_empty(rows, height, len(offsets))
     flat = image.reshape(rows, -1).contiguous()
@@ -132,7 +165,7 @@ def _affine_sums(x: Array, g: Array, mean: Array, rstd: Array, scale: Array, shi
 
 
 def affine_gradients(x: Tensor, gradient: Tensor, mean: Tensor, rstd: Tensor) -> tuple[Tensor, Tensor]:
-    _threads()
+    use_torch_threads()
     rows, _, channels = x.shape
     by_channel = mean.shape[1] == 1
     along = by_channel and x.stride(2) != 1

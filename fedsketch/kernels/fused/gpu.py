@@ -13,6 +13,8 @@ from fedsketch.kernels.fused import gpu_source, reference
 from fedsketch.kernels.fused.geometry import Geometry, grid_offsets
 from fedsketch.kernels.fused.reference import Tables
 
+unfolded = reference.unfolded
+
 
 def _launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **constants: Any) -> None:
     if all(grid):

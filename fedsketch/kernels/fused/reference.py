@@ -26,10 +26,15 @@ def outer_products(left: Tensor, hash: RotatedHash | None, right: Tensor) -> Tab
     return (folded(left, hash, 2).mT @ wide(right)).flatten(1), None
 
 
+def unfolded(image: Tensor, geometry: Geometry) -> Tensor:
+    """The windows, as (rows, groups, positions, a group's channels x kernel)."""
+    return geometry.unfolded(wide(image))
+
+
 def window_products(left: Tensor, hash: RotatedHash | None, image: Tensor, geometry: Geometry) -> Tables:
     """A convolution's weight gradient for each row, with `left`, its output gradient, folded within groups."""
     left = folded(left.flatten(2).unflatten(1, (geometry.groups, -1)), hash, 2)
-    return (left @ geometry.unfolded(wide(image))).flatten(1), None
+    return (left @ unfolded(image, geometry)).flatten(1), None
 
 
 def affine_gradients(x: Tensor, gradient: Tensor, mean: Tensor, rstd: Tensor) -> tuple[Tensor, Tensor]:
