@@ -23,6 +23,9 @@ def main() -> None:
         ["fedsketch", "run", *training],
         ["experiments.sketch_speed", f"--out={out}"],
         ["experiments.sketch_speed", f"--out={out}", "--d=124439808", "--c=2480000"],
+        ["experiments.sketch_scaling", f"--out={out}"],
+        ["experiments.layer_speed", f"--out={out}"],
+        ["experiments.step_speed", f"--out={out}", "--architecture", "resnet18", "bert-base", "gpt2"],
     ]
     failed = [" ".join(step) for step in steps if subprocess.run([sys.executable, "-m", *step]).returncode]
     sys.exit(f"failed: {'; '.join(failed)}" if failed else 0)

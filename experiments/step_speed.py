@@ -4,7 +4,7 @@ With no --architecture it runs the whole grid. Phases come from one more step, w
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from experiments.contenders import Step
 from experiments.measure import compare, describe
 
 
-def main() -> None:
+def main(argv: Sequence[str] | None = None) -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--architecture", nargs="+", choices=ARCHITECTURES, default=list(ARCHITECTURES))
     parser.add_argument("--input-size", nargs="+", type=int, help="pixels, tokens or frames")
@@ -29,13 +29,14 @@ def main() -> None:
     parser.add_argument("--opacus", nargs="*", choices=["hooks", "ghost"], default=["hooks", "ghost"])
     parser.add_argument("--precision", choices=["float32", "tf32", "bfloat16"], help="default: tf32 on a GPU")
     parser.add_argument("--repeats", type=int, default=5)
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     torch.set_num_threads(args.threads)
     on_gpu = args.device.type == "cuda"
     precision = args.precision or ("tf32" if on_gpu else "float32")
-    backends: Any = torch.backends
-    for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
-        backend.fp32_precision = "ieee" if precision == "float32" else "tf32"
+    if on_gpu:
+        backends: Any = torch.backends
+        for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
+            backend.fp32_precision = "ieee" if precision == "float32" else "tf32"
 
     rows = []
     for name in args.architecture:

@@ -57,7 +57,7 @@ def test_outer_products(run, positions, height, width, half, data):
 
 
 @few
-@given(st.sampled_from([(2100,), (12, 13), (2, 3), (5, 6, 5)]), st.integers(1, 2), st.booleans(), st.data())
+@given(st.sampled_from([(2100,), (16, 17), (2, 3), (7, 6, 7)]), st.integers(1, 2), st.booleans(), st.data())
 def test_window_products(run, positions, groups, channels_last, data):
     rank = len(positions)
     kernel, stride, dilation = (data.draw(st.tuples(*[st.integers(1, 3)] * rank)) for _ in range(3))

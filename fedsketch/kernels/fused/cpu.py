@@ -20,7 +20,9 @@ __all__ = ["add_scaled", "affine_gradients", "outer_products", "scatter_rows", "
 Array = Any
 L: Any = np.uint64
 _RUN = 2048  # positions multiplied at a time, so that the operands stay in cache
-_MOST_GATHERED = 1 << 16
+_FEW_CHANNELS, _MANY_POSITIONS = 64, 256  # where reading windows in place beats unfolding them
+_UNFOLDED_AT_ONCE = 1 << 19  # values, so that they are still in cache for the product
+_MOST_GATHERED = 1 << 16  # values for each image
 _SUMS = {"reassoc", "contract"}  # sums may be vectorised, but NaN still spreads
 _serial = njit(cache=True, nogil=True, error_model="numpy", fastmath=_SUMS)
 _threaded = njit(cache=True, nogil=True, error_model="numpy", parallel=True)
@@ -100,16 +102,24 @@ def _phases(geometry: Geometry, channels: int) -> tuple[list[int], np.ndarray]:
 
 
 def window_products(left: Tensor, hash: RotatedHash | None, image: Tensor, geometry: Geometry) -> Tables:
-    """With few output channels, unfolding costs more than the product, so each tap is read in place.
+    left, count = folded(left.unflatten(1, (geometry.groups, -1)), hash, 2), math.prod(geometry.positions)
+    if left.shape[2] <= _FEW_CHANNELS and count >= _MANY_POSITIONS and math.prod(geometry.kernel) > 1:
+        return _products_in_place(left, image, geometry), None
+    width = image.shape[1] * math.prod(geometry.kernel)
+    out = left.new_empty(*left.shape[:3], width // geometry.groups)
+    step = max(torch.get_num_threads(), _UNFOLDED_AT_ONCE // (count * width))
+    for some in zip(left.flatten(3).split(step), image.split(step), out.split(step), strict=True):
+        torch.matmul(some[0], unfolded(some[1], geometry), out=some[2])
+    return out.flatten(1), None
+
+
+def _products_in_place(left: Tensor, image: Tensor, geometry: Geometry) -> Tensor:
+    """With few output channels, unfolding costs more than the product, so each tap is read where it lies.
 
     The input is split into the phases of its stride and `left` is padded to their size. A tap is then
     a fixed offset, and an entry of the table one long dot product.
     """
-    groups, rank = geometry.groups, len(geometry.kernel)
-    height = left.shape[1] // groups if hash is None else hash.columns
-    if height > 48 or math.prod(geometry.positions) < 128 or math.prod(geometry.kernel) == 1:
-        left = folded(left.flatten(2).unflatten(1, (groups, -1)), hash, 2)
-        return (left @ unfolded(image, geometry)).flatten(1), None
+    groups, height, rank = geometry.groups, left.shape[2], len(geometry.kernel)
     use_torch_threads()
     rows, channels = len(left) * groups, image.shape[1] // groups
     sizes, offsets = _phases(geometry, channels)
@@ -118,12 +128,12 @@ def window_products(left: Tensor, hash: RotatedHash | None, image: Tensor, geome
     image = image.reshape(rows, channels, *split).permute(0, 1, *range(3, 2 + 2 * rank, 2), *range(2, 2 + 2 * rank, 2))
     spread = left.new_zeros(len(left), groups, height, geometry.positions[0], *sizes[1:], dtype=torch.float32)
     corner = spread.as_strided((*spread.shape[:3], *geometry.positions), spread.stride())
-    corner.copy_(folded(left.unflatten(1, (groups, -1)), hash, 2))
+    corner.copy_(left)
     length = 1 + sum((n - 1) * step for n, step in zip(geometry.positions, spread.stride()[3:], strict=True))
     out = spread.new_empty(rows, height, len(offsets))
     flat = image.reshape(rows, -1).contiguous()
     _shifted_dots(spread.view(rows, height, -1).numpy(), flat.numpy(), offsets, length, out.numpy())
-    return out.view(len(left), -1), None
+    return out.view(len(left), -1)
 
 
 @_serial
