@@ -95,6 +95,8 @@ def opacus(work: Workload, mode: str, backward: bool = True) -> Step:
         if not backward:
             for layer in model.modules():  # the backward pass would have consumed these
                 getattr(layer, "activations", []).clear()
+            for parameter in model.parameters():
+                vars(parameter)["_forward_counter"] = 0
             return
         loss.backward()
         if mode == "hooks":

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils import parametrizations, rnn
 
-from fedsketch import FedsketchError
+from fedsketch import Clipper, FedsketchError
 from fedsketch.clipping.model import layout_of
-from tests.oracle import MODES, Wired, assert_matches, squared_output
+from tests.oracle import MODES, Wired, assert_matches, squared_output, tables
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:LSTM with projections")
 small, flag = st.integers(1, 3), st.booleans()
@@ -204,6 +204,9 @@ USES = {
         m.words(x[..., 0].gt(0).long()) + m.words(x[..., 1].gt(0) * 7).tanh(), m.words.weight
     ),
     "last token": lambda m, x: m.a(m.a(x)[torch.arange(len(x), device=x.device), x[..., 0].argmax(1)]),
+    "vector": lambda m, x: m.a(x) @ m.v.type_as(m.a(x)),
+    "subscripted table": lambda m, x: m.a(m.words.weight[x[..., 0].gt(0) * -3]),
+    "first state": lambda m, x: m.a(x[:, :2] + m.v.repeat(2, len(x), 1).transpose(0, 1)),
     "prelu": lambda m, x: F.prelu(m.a(x), m.table[:, 0]),
     "frames as rows": lambda m, x: F.group_norm(m.conv(x.reshape(-1, 2, 3)), 2, m.v, m.v).view(len(x), -1),
     "penalty on a weight": lambda m, x: m.a(x).flatten(1).sum(1) + m.a.weight.square().sum(),
@@ -222,3 +225,20 @@ def test_bare_and_shared_parameters(device, name, sketch):
         nn.init.normal_(parameter, std=0.4)
     for mode in MODES:
         assert_matches(model.to(device), squared_output, (torch.randn(5, 3, 6, device=device),), mode, *sketch)
+
+
+@pytest.mark.filterwarnings("error:.*pass of its own")
+@pytest.mark.parametrize("name", ["positions", "first state", "class token"])
+def test_a_batch_size_that_equals_another_length_keeps_the_fast_path(name):
+    model = Wired(USES[name], a=nn.Linear(6, 6), words=nn.Embedding(60, 6), v=torch.randn(6))
+    clipper = Clipper(model, squared_output, 1.0)
+    for size in (5, 3, 2, 1, 6):
+        batch = (torch.randn(size, 3, 6),)
+        torch.testing.assert_close(clipper(batch).norms, tables(model, squared_output, batch).norm(dim=1).float())
+
+
+def test_an_in_place_residual_under_autocast(device):
+    model = Wired(lambda m, x: (h := m.norm(x).to(x.dtype)).add_(m.a(h)), a=nn.Linear(6, 6), norm=nn.LayerNorm(6))
+    with torch.autocast(device.type, torch.bfloat16):
+        norms = Clipper(model.to(device), squared_output, 1.0)((torch.randn(5, 6, device=device),)).norms
+    assert norms.gt(0).all()

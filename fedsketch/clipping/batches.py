@@ -38,5 +38,7 @@ def losses_of(model: nn.Module, loss_fn: LossFn, batch: Batch) -> Tensor:
     size, losses = size_of(batch), loss_fn(model, batch)
     if not isinstance(losses, Tensor) or losses.shape not in ((size,), (size, 1), () if size == 1 else None):
         found = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else f"a {type(losses).__name__}"
-        raise FedsketchError(f"loss_fn must return one loss for each example, not {found}: use reduction='none'")
+        raise FedsketchError(
+            f"loss_fn must return one loss for each example, not {found}: use reduction='none', or microbatch=1"
+        )
     return losses.reshape(size)

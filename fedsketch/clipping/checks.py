@@ -2,8 +2,7 @@
 
 Clipping bounds an example's effect only if its terms depend on that example alone. A plain violation
 is refused. A doubt raises Unbatchable, and each example then gets a pass of its own, which is sound for
-any model that keeps no state. These are tests on the data at hand, and not a proof. They draw nothing
-from the caller's random stream.
+any model that keeps no state. These are tests on the data at hand, and not a proof.
 """
 
 import contextlib
@@ -12,13 +11,32 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fedsketch.clipping.batches import Batch, LossFn, losses_of, mapped, size_of, take
 from fedsketch.clipping.recorder import Recorder, Site, Unbatchable
 from fedsketch.errors import FedsketchError
 
-# Kernels round differently at another batch size, and by far more in reduced precision.
-_ACROSS_SIZES = (0.05, 1e-3)
+_DRAWS = ("rand", "randn", "rand_like", "randn_like", "normal", "normal_", "uniform_", "bernoulli", "bernoulli_")
+
+
+class _ConstantDraws(TorchFunctionMode):
+    """Makes the usual random tensors constant, so that a random loss can be compared across batch sizes."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
+        if name == "randint":
+            result.fill_((kwargs or {}).get("low", args[0] if len(args) > 1 and isinstance(args[1], int) else 0))
+        elif name in _DRAWS:
+            result.detach().fill_(1 if name.startswith("bernoulli") else 0.5)
+        return result
+
+
+def _tolerance_across_sizes(model: nn.Module, device: torch.device) -> tuple[float, float]:
+    """Kernels round differently at another batch size, and by far more in reduced precision."""
+    tf32 = device.type == "cuda"  # cuDNN's default
+    halves = torch.is_autocast_enabled(device.type) or any(p.element_size() < 4 for p in model.parameters())
+    return 0.3 if halves else 0.05, 1e-3 if halves or tf32 else 1e-6
 
 
 def same_draws(device: torch.device) -> contextlib.AbstractContextManager:
@@ -41,7 +59,7 @@ def _differ(a: Tensor, b: Tensor, tolerance: float, floor: float = 0.0) -> bool:
     """NaN differs from a number, so that one example's NaN is seen when it reaches another."""
     if a.shape != b.shape:
         return True
-    a, b = a.double(), b.double()
+    a, b = a.to_dense().double(), b.to_dense().double()
     finite = a.isfinite()
     if not torch.equal(finite, b.isfinite()):
         return True
@@ -72,8 +90,21 @@ def refusing_changes(model: nn.Module) -> Iterator[None]:
                     original.data = copy
         if changed:
             raise FedsketchError(
-                f"the forward pass changes {changed[0]!r}, which would carry one example into the others"
+                f"the forward pass changes {changed[0]!r}, which would carry one example into the others; "
+                "if it is only a cache, run the model once first"
             )
+
+
+def refuse_hidden_graphs(losses: Tensor) -> None:
+    """A reentrant checkpoint builds its graph only inside `backward()`, where no gradient can be asked of it."""
+    nodes, seen = [losses.grad_fn], set()
+    while nodes:
+        node = nodes.pop()
+        if node is not None and node not in seen:
+            if node.name() == "CheckpointFunctionBackward":
+                raise FedsketchError("the model uses reentrant checkpointing: turn it off, or set use_reentrant=False")
+            seen.add(node)
+            nodes += [earlier for earlier, _ in node.next_functions]
 
 
 def refuse_mixed_losses(model: nn.Module, loss_fn: LossFn, batch: Batch, device: torch.device) -> None:
@@ -81,21 +112,20 @@ def refuse_mixed_losses(model: nn.Module, loss_fn: LossFn, batch: Batch, device:
     picks = sorted({0, size_of(batch) // 2, size_of(batch) - 1})
 
     def losses(examples: Batch) -> Tensor:
-        return losses_of(model, loss_fn, mapped(examples, torch.clone)).detach()
+        with _ConstantDraws():
+            return losses_of(model, loss_fn, mapped(examples, torch.clone)).detach()
 
     def is_random() -> bool:
-        return _differ(losses(take(batch, picks)), losses(take(batch, picks)), 0)
+        return _differ(losses(take(batch, picks)), losses(take(batch, picks)), 1e-5)
 
-    with same_draws(device):
-        random = is_random()
-        with _evaluating(model) if random else contextlib.nullcontext():
-            if random and is_random():
-                return
-            together, alone = losses(batch)[picks], torch.cat([losses(take(batch, [i])) for i in picks])
-            if not _differ(together, alone, *_ACROSS_SIZES):
-                return
-            worst = picks[int((together - alone).abs().nan_to_num(torch.inf).argmax())]
-            place = _mixing_place(model, losses, batch, worst)
+    random = is_random()
+    with _evaluating(model) if random else contextlib.nullcontext():
+        if random and is_random():
+            raise Unbatchable("the loss is random even in eval mode, and cannot be checked")
+        together, alone = losses(batch)[picks], torch.cat([losses(take(batch, [i])) for i in picks])
+        if not _differ(alone, together, *_tolerance_across_sizes(model, device)):
+            return
+        place = _mixing_place(model, losses, batch, picks[int((together - alone).abs().nan_to_num(torch.inf).argmax())])
     raise FedsketchError(
         f"examples mix in {place}: one's loss changes with the rest of the batch. Look for a mean, a count or a "
         "normalisation across the batch"

@@ -23,7 +23,9 @@ from fedsketch.sketch.layout import Block
 Rule = Callable[..., Any]
 Terms = Iterable[tuple[Part, Term]]
 Receiver = Callable[["Site", Tensor, Sequence[Tensor]], None]
+Axes = dict[tuple[str, int], int | None]  # the batch axis at each numbered use of a parameter
 RULES: dict[Callable[..., Any], Rule] = {}
+_LIKE = (Tensor.type_as, Tensor.to, Tensor.view_as, Tensor.reshape_as)  # their second tensor gives only a form
 _TRANSPOSES = (Tensor.t, torch.t, Tensor.T.__get__, Tensor.mT.__get__, Tensor.transpose, torch.transpose)  # type: ignore[attr-defined]
 
 
@@ -89,9 +91,7 @@ def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(
-        self, parameters: Mapping[str, Tensor], sketch: FactoredSketch, size: int, axes: dict[str, int]
-    ) -> None:
+    def __init__(self, parameters: Mapping[str, Tensor], sketch: FactoredSketch, size: int, axes: Axes) -> None:
         super().__init__()
         self.size = size
         self.uses: Counter[Part] = Counter()
@@ -100,7 +100,8 @@ class Recorder(TorchFunctionMode):
         self.reorderings: list[tuple[Tensor, Tensor]] = []  # an index, and whether it moves any example
         self.packings: list[tuple[Tensor, Tensor]] = []  # the sorting and unsorting of each packed sequence
         self.counting: object = None  # the one hook on saved tensors that is ours
-        self._axes = axes  # the batch axis that each parameter last met, which settles a tie
+        self.ragged = False  # whether rows have been picked by the data
+        self._axes, self._asked = axes, Counter[str]()
         self._parameters = parameters
         self._parts = {id(parameter): sketch.parts[name] for name, parameter in parameters.items()}
         self._derived: dict[int, Derived] = {}
@@ -118,16 +119,18 @@ class Recorder(TorchFunctionMode):
                 return result
         result = func(*args, **kwargs)
         if isinstance(result, Tensor | tuple):
-            self._follow(func, [x for x in _tensors_in((*args, *kwargs.values())) if x.requires_grad], result)
+            inputs = [x for x in _tensors_in((*args, *kwargs.values())) if x.requires_grad]
+            self._follow(func, args[0] if args else None, inputs, result)
         return result
 
-    def _follow(self, func: Any, inputs: list[Tensor], result: Any) -> None:
+    def _follow(self, func: Any, first: Any, inputs: list[Tensor], result: Any) -> None:
         """Marks the result as derived if all that it differentiably depends on is."""
+        inputs = inputs[:1] if func in _LIKE and inputs and inputs[0] is first else inputs
         if not inputs or not all(map(self.parts, inputs)):
             return
         sources = list(dict.fromkeys(source for x in inputs for source in _real(self.parts(x))))
         for out in _tensors_in([result]):
-            if out.grad_fn is not None and not any(out is x for x in inputs):
+            if out.grad_fn is not None and out.is_floating_point() and not any(out is x for x in inputs):
                 derived = self.derive(out, sources, _pull_by_autograd(out, sources, self._parameters))
                 if (
                     func in _TRANSPOSES
@@ -160,12 +163,14 @@ class Recorder(TorchFunctionMode):
         if not parts or not x.numel() or self.parts(x) or not leading:
             return None
         fits = [axis for axis, length in enumerate(leading[: 1 + second]) if length == self.size]
-        name = parts[0].block.name
-        if len(fits) == 1 and self.size > 1:
-            self._axes[name] = fits[0]
-        if fits:
-            return fits[0] if len(fits) == 1 else self._axes.get(name, 0)
-        return 0 if leading[0] % self.size == 0 else None
+        return self.choose_axis(parts, fits + ([0] if leading[0] % self.size == 0 and not self.ragged else []))
+
+    def choose_axis(self, parts: list[Part], candidates: list[int]) -> int | None:
+        """The first candidate, unless an earlier pass knew better: a batch size can equal any other length."""
+        name, first = parts[0].block.name, next(iter(candidates), None)
+        self._asked[name] += 1
+        known = first if self.size == 1 else self._axes.setdefault((name, self._asked[name]), first)
+        return known if known is None or known in candidates else first
 
     def tap(
         self,
@@ -183,6 +188,8 @@ class Recorder(TorchFunctionMode):
         saving = torch._C._autograd._top_saved_tensors_default_hooks(False)
         if saving and saving[0] is not self.counting:  # a recomputation would run without the rules
             raise Unbatchable("the model recomputes or moves its activations")
+        if torch._C._functorch.maybe_current_level() is not None:
+            raise Unbatchable("the model uses a transform from torch.func")
         name = parts[0].block.name
         self.uses.update(_real(parts))
         self.trace.append((name, out.dim(), axis, out.shape[axis] == self.size))
@@ -219,6 +226,8 @@ def real_terms(terms: Terms) -> Terms:
     """Carries the terms of derived tensors back to the parameters that they came from."""
     for part, term in terms:
         if isinstance(part, Derived):
+            if part.version != part.tensor._version:
+                raise Unbatchable(f"a tensor made from {part.block.name!r} is changed after its use")
             yield from part.pull(term.formed().values.view(term.size, *part.block.shape))
         else:
             yield part, term
@@ -244,3 +253,10 @@ def formed_terms(parts: list[Part], gradients: Tensor) -> Terms:
     """Terms from a parameter's per-example gradients."""
     for part in parts:
         yield part, Formed(part.sketch(gradients.reshape(len(gradients), *part.block.shape)))
+
+
+def as_multiplied(x: Tensor) -> Tensor:
+    """A product's input as autocast would cast it. That copy is what the gradient is made of."""
+    if torch.is_autocast_enabled(x.device.type) and x.dtype == torch.float32:
+        return x.to(torch.get_autocast_dtype(x.device.type))
+    return x

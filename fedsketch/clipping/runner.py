@@ -13,15 +13,15 @@ from torch import Tensor, nn
 from fedsketch.clipping import checks
 from fedsketch.clipping.batches import Batch, LossFn, losses_of, mapped, size_of, take, tensors_of
 from fedsketch.clipping.layers.custom import hooks, watched_modules
+from fedsketch.clipping.memory import SavedBytes
 from fedsketch.clipping.model import refuse_mixing_modules, trainable
-from fedsketch.clipping.recorder import Recorder, Site, Unbatchable, formed_terms, real_terms
+from fedsketch.clipping.recorder import Axes, Recorder, Site, Unbatchable, formed_terms, real_terms
 from fedsketch.clipping.terms import Term
+from fedsketch.errors import FedsketchError
 from fedsketch.sketch.factored import FactoredSketch, Part
 
 Receive = Callable[[Part, Term], None]
 _CHECKED_CALLS = (1, 16, 256, 4096, 65536)  # what a model does may change as it trains
-# A CPU microbatch may take this many bytes, or this many times the model's: each pass reads all the weights.
-_CPU_BUDGET, _CPU_BUDGET_IN_MODELS = 1 << 27, 3
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,8 @@ class Runner:
         self._model, self._loss_fn, self._microbatch = model, loss_fn, microbatch
         self._watched = watched_modules(model)
         self._batchable = True
-        self._axes: dict[str, int] = {}
+        self._warned = self._changes_batch = False
+        self._axes: Axes = {}
         self._unproven: dict[tuple, set[int]] = {}  # for each checked trace, the sites that had no gradient
         self._fitting: dict[tuple, int] = {}
         self._calls: Counter[bool] = Counter()
@@ -58,62 +59,57 @@ class Runner:
         `held` tells how many values `use` would keep for each example.
         """
         size = size_of(batch)
+        if torch.is_inference_mode_enabled():
+            raise FedsketchError("gradients cannot be clipped under torch.inference_mode(); torch.no_grad() is fine")
+        if [id(p) for p in self._model.parameters() if p.requires_grad] != list(map(id, self.parameters.values())):
+            raise FedsketchError("the model's trainable parameters were replaced or frozen: make a new Clipper")
         if size == 0:
             return
         self._calls[size > 1] += 1
         kind = (sum(x[0].numel() for x in tensors_of(batch)).bit_length(), sketch.layout.cells)
-        due = self._calls[size > 1] in _CHECKED_CALLS
-        if due or (self._batchable and size > 1 and kind not in self._fitting):
-            with checks.refusing_changes(self._model):
+        if self._calls[size > 1] in _CHECKED_CALLS or (self._batchable and size > 1 and kind not in self._fitting):
+            with checks.refusing_changes(self._model), checks.same_draws(self.device):
                 self._try_out(batch, sketch, kind, held)
         passes = math.ceil(size / (self._microbatch or self._fitting.get(kind, size)))
         for i in range(passes):
             self._run_microbatch(take(batch, slice(i * size // passes, (i + 1) * size // passes)), sketch, use)
 
     def _try_out(self, batch: Batch, sketch: FactoredSketch, kind: tuple, held: Callable[[Pass], int]) -> None:
-        """Checks the model on a few examples and measures them; the first real microbatch is then checked too."""
-        size = size_of(batch)
+        """Checks the model on a few examples and measures them; the next real microbatch is then checked too."""
+        size, one = size_of(batch), take(batch, [0])
+        versions = [x._version for x in tensors_of(one)]
+        checks.refuse_hidden_graphs(losses_of(self._model, self._loss_fn, one))
+        self._changes_batch |= versions != [x._version for x in tensors_of(one)]
         if size == 1 or self._microbatch == 1:
-            with checks.same_draws(self.device):
-                losses_of(self._model, self._loss_fn, take(batch, [0]))
             return
         # A size that no other axis has leaves no doubt about which one is the batch.
         lengths = {length for x in tensors_of(batch) for length in x.shape[1:]}
-        trial = take(batch, slice(min(next((n for n in (3, 2, 5) if n not in lengths), 7), self._microbatch or size)))
-        try:
-            if self._batchable:
-                self._fitting[kind] = self._examples_that_fit(trial, sketch, held)
-            doubt = None
-        except Unbatchable as reason:
-            doubt = reason
-        count = max(self._microbatch or self._fitting.get(kind, 0), size_of(trial))
-        checks.refuse_mixed_losses(self._model, self._loss_fn, take(batch, slice(count)), self.device)
+        count = min(next((n for n in (3, 5, 2) if n not in lengths), 7), self._microbatch or size, size)
+        self._batchable, doubts = True, []
         self._unproven.clear()
-        if doubt:
-            self._give_up(doubt)
-
-    def _examples_that_fit(self, trial: Batch, sketch: FactoredSketch, held: Callable[[Pass], int]) -> int:
-        weights = {p.untyped_storage().data_ptr(): p.nbytes for p in self._model.parameters()}
-        saved: dict[int, int] = {}
-
-        def count(x: Tensor) -> Tensor:
-            if not x.is_sparse and x.untyped_storage().data_ptr() not in weights:
-                saved[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
-            return x.detach()
-
-        with checks.same_draws(self.device):
-            recorder, losses = self._record(mapped(trial, torch.clone), sketch, counting=count)
+        self._axes.clear()
+        try:
+            saved = SavedBytes(self._model)
+            recorder, losses = self._record(take(batch, list(range(count))), sketch, counting=saved)
             with torch.autocast(self.device.type, enabled=False):
-                each = 4 * held(self._pass(recorder, losses, lambda *_: None)) + sum(saved.values()) // size_of(trial)
-        if self.device.type == "cuda":
-            budget = (torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)) // 2
-        else:
-            budget = max(_CPU_BUDGET, _CPU_BUDGET_IN_MODELS * sum(weights.values()))
-        return max(2, budget // max(each, 1))
+                values = held(self._pass(recorder, losses, lambda *_: None))
+            self._fitting[kind] = saved.examples_that_fit(count, values, self.device)
+            count = max(count, self._microbatch or self._fitting[kind])
+        except Unbatchable as reason:
+            doubts.append(str(reason))
+        try:
+            checks.refuse_mixed_losses(self._model, self._loss_fn, take(batch, slice(count)), self.device)
+        except Unbatchable as reason:
+            doubts.append(str(reason))
+        if doubts:
+            self._give_up(doubts[0])
 
-    def _give_up(self, reason: Unbatchable) -> None:
+    def _give_up(self, reason: str) -> None:
+        """Until the next trial."""
         self._batchable = False
-        warnings.warn(f"{reason}, so each example gets a pass of its own: correct, but slow", stacklevel=2)
+        if not self._warned:
+            self._warned = True
+            warnings.warn(f"{reason}, so each example gets a pass of its own: correct, but slow", stacklevel=2)
 
     def _record(
         self,
@@ -122,6 +118,8 @@ class Runner:
         keep_inputs: bool = False,
         counting: Callable[[Tensor], Tensor] | None = None,
     ) -> tuple[Recorder, Tensor]:
+        if any(p._backward_hooks for p in self.parameters.values()):
+            raise Unbatchable("a parameter has a hook on its gradient")
         recorder = Recorder(self.parameters, sketch, size_of(batch), self._axes)
         recorder.inputs, recorder.counting = [] if keep_inputs else None, counting
         saving = (
@@ -150,7 +148,8 @@ class Runner:
 
     def _checked_pass(self, batch: Batch, sketch: FactoredSketch) -> Pass:
         """A new trace is checked, and again when a site that had no gradient, as under a zero layer, gets one."""
-        recorder, losses = self._record(batch, sketch)
+        # The batch may have to run again, so a model that writes to it gets a copy.
+        recorder, losses = self._record(mapped(batch, torch.clone) if self._changes_batch else batch, sketch)
         trace, awake = tuple(recorder.trace), set()
         autocast = torch.autocast(
             self.device.type, torch.get_autocast_dtype(self.device.type), torch.is_autocast_enabled(self.device.type)
@@ -182,9 +181,9 @@ class Runner:
             try:
                 return without_autocast(self._checked_pass(batch, sketch))
             except Unbatchable as reason:
-                self._give_up(reason)
+                self._give_up(str(reason))
         for i in range(size_of(batch)):
-            without_autocast(self._general_pass(take(batch, slice(i, i + 1)), sketch))
+            without_autocast(self._general_pass(take(batch, [i]), sketch))
 
     def _general_pass(self, example: Batch, sketch: FactoredSketch) -> Pass:
         """Ordinary autograd on one example."""

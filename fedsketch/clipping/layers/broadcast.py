@@ -67,9 +67,10 @@ def expand(recorder: Recorder, func: Callable, input: Tensor, *args: Any, **kwar
         return NotImplemented
     out = func(input.detach(), *args, **kwargs)
     axes = [i for i, length in enumerate(out.shape[:2]) if length == recorder.size and _lacks(input, out.dim(), i)]
-    if not axes:
+    axis = recorder.choose_axis(recorder.parts(input), axes)
+    if axis is None:
         return NotImplemented
-    view = _spread(recorder, input, list(out.shape), axes[0], None)
+    view = _spread(recorder, input, list(out.shape), axis, None)
     if func in (Tensor.repeat, Tensor.tile):
         return view.repeat([length // max(have, 1) for length, have in zip(out.shape, view.shape, strict=True)])
     return view.expand(out.shape)

@@ -6,7 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedsketch.clipping.recorder import Derived, Recorder, Terms, formed_terms, rule
+from fedsketch.clipping.recorder import Derived, Recorder, Terms, as_multiplied, formed_terms, rule
 from fedsketch.clipping.windows import Windows
 from fedsketch.kernels.fused import Geometry
 from fedsketch.kernels.fused.reference import wide
@@ -42,6 +42,7 @@ def convolution(recorder: Recorder, func: Callable, input: Tensor, weight: Tenso
     )
     if recorder.batch_axis(input, weight.dim() - 1, weights + biases) is None or folded_otherwise:
         return NotImplemented
+    input = as_multiplied(input)
     out = func(input, recorder.constant(weight), recorder.constant(bias), **options)
     # A transposed convolution's weight gradient is the plain one's with input and output gradient swapped.
     geometry = _geometry(weight, options, (input if transposed else out).shape[2:])

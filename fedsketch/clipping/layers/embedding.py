@@ -35,8 +35,11 @@ def embedding(
             rows = rows if padding is None else rows.masked_fill((ids == padding)[..., None], 0)
             yield part, Lookup(ids, rows, part.block.folded[0], part.hashes[0])
 
-    axis = recorder.batch_axis(input, 0, parts, second=True)
-    if axis is not None and (input.dim() > 1 or len(input) == size):
+    if input.dim() == 1:
+        axis = recorder.choose_axis(parts, [0] if len(input) == size else [])
+    else:
+        axis = recorder.batch_axis(input, 0, parts, second=True)
+    if axis is not None:
         return recorder.tap(F.embedding(input, weight.detach()), input, parts, terms, input, axis=axis)
     if isinstance(parts[0], Derived):
         return NotImplemented

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedsketch.clipping.recorder import Derived, Recorder, Terms, formed_terms, rule
+from fedsketch.clipping.recorder import Derived, Recorder, Terms, as_multiplied, formed_terms, rule
 from fedsketch.clipping.terms import Outer
 from fedsketch.kernels.fused.reference import wide
 from fedsketch.sketch.factored import Part
@@ -39,6 +39,9 @@ def project(
 ) -> Any:
     """x weight^T + bias. A `transposed` weight is stored as (inputs, outputs); `rows` picks some outputs."""
     weights, biases, size = recorder.parts(weight), recorder.parts(bias), recorder.size
+    if weights and weight.dim() == 1 and bias is None:
+        with recorder:
+            return F.linear(x, weight[None]).squeeze(-1)
     if weight.dim() != 2 or (bias is not None and bias.shape != (weight.shape[transposed],)):
         return NotImplemented
     if weights and isinstance(weights[0], Derived) and weights[0].transpose_of is not None:
@@ -55,6 +58,7 @@ def project(
         g = by_example(gradient, size)
         return linear_terms(weights, biases, F.pad(g, margins) if margins else g, list(inputs), transposed)
 
+    x = as_multiplied(x)
     inputs = [part.fold(x, 0 if transposed else 1, -1) for part in weights]
     return recorder.tap(F.linear(x, matrix, shift), x, weights + biases, terms, *inputs, axis=axis)
 

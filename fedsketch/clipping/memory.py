@@ -1,0 +1,29 @@
+"""How many examples a microbatch may hold."""
+
+import torch
+from torch import Tensor, nn
+
+# A CPU microbatch may take this many bytes, or this many times the model's: each pass reads all the weights.
+_CPU_BUDGET, _CPU_BUDGET_IN_MODELS = 1 << 27, 3
+
+
+class SavedBytes:
+    """A hook that counts what autograd saves in a forward pass, the weights apart."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._weights = {p.untyped_storage().data_ptr(): p.nbytes for p in model.parameters()}
+        self._saved: dict[int, int] = {}
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.layout == torch.strided and x.untyped_storage().data_ptr() not in self._weights:
+            self._saved[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        return x.detach()
+
+    def examples_that_fit(self, counted: int, values_held: int, device: torch.device) -> int:
+        """From a pass of `counted` examples, for each of which `values_held` more values are kept."""
+        if device.type == "cuda":
+            cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+            budget = (torch.cuda.mem_get_info(device)[0] + cached) // 2
+        else:
+            budget = max(_CPU_BUDGET, _CPU_BUDGET_IN_MODELS * sum(self._weights.values()))
+        return max(2, budget // (1 + 4 * values_held + sum(self._saved.values()) // counted))
