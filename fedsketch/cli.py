@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from fedsketch import __version__
 from fedsketch.errors import FedsketchError
-from fedsketch.protocol.settings import Settings, choices, parse, read_file, spelled, unknown_setting
+from fedsketch.protocol.settings import Settings, choices, is_switch, parse, read_file, spelled, unknown_setting
 
 _ENGINES = {"local": "local", "flower": "flower.launcher", "mpi": "mpi"}
 
@@ -23,7 +23,7 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", help="a TOML file of these settings; flags override it")
     for name, field in Settings.model_fields.items():
         flag, text = f"--{spelled(name)}", str(field.description)
-        if field.annotation is bool:
+        if is_switch(name):
             parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
         else:
             metavar = "|".join(choices(name)) or None

@@ -2,6 +2,7 @@ import json
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -9,8 +10,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 from fedsketch.cli import main
-from fedsketch.protocol.settings import Settings, parse, read_file, spelled
+from fedsketch.methods import METHODS
+from fedsketch.protocol import wire
+from fedsketch.protocol.settings import Settings, choices, parse, read_file, spelled
 from fedsketch.tasks import load_task, models
+from tests.federation import federation, transcript
 
 
 @pytest.fixture(autouse=True)
@@ -78,6 +82,54 @@ def test_stored_settings_repeat_the_run_only_with_repeatable_noise():
     assert summary("c")["epsilon_against_server"] == summary("c")["epsilon"]
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_each_method_stores_settings_that_repeat_it_and_counts_every_exchange(method):
+    flags = ["--rounds=2", "--no-privacy", "--repeatable-noise", "--device=cpu", f"--method={method}"]
+    assert main(["run", *flags, "--out=a"]) == main(["run", "--config=a/settings.toml", "--out=b"]) == 0
+    assert Path("a/model.safetensors").read_bytes() == Path("b/model.safetensors").read_bytes()
+    sizes = {True: 0, False: 0}
+    for message in transcript(*federation(method=method, rounds=2, privacy=False, repeatable_noise=True)):
+        sizes[wire.decode(message).kind in (wire.Kind.UPLOAD, wire.Kind.ANSWER)] += len(message)
+    up, down = summary("a")["upload_bytes"], summary("a")["download_bytes"]
+    assert (up, down) == (sizes[True] / 16, sizes[False] / 2)
+    least = {"none": (1, 1), "fedavg": (1, 1), "true-topk": (1, 10), "local-topk": (10, 1), "signum": (32, 32)}
+    for size, ratio in zip((up, down), least.get(method, (10, 10)), strict=True):
+        assert size <= 4 * 19210 / ratio + 300
+
+
+def test_the_compressibility_dashboard_is_opt_in_marked_and_changes_nothing(capsys):
+    flags = ["run", "--rounds=2", "--batch-size=1437", "--noise-multiplier=5", "--repeatable-noise", "--device=cpu"]
+    assert main([*flags, "--out=a"]) == 0
+    assert "NOT PRIVATE" not in capsys.readouterr().out
+    assert main([*flags, "--out=b", "--compressibility"]) == 0
+    assert "NOT PRIVATE" in capsys.readouterr().out
+    assert (summary("a")["not_private"], summary("b")["not_private"]) == ([], ["not-private"])
+    assert {path.name for path in Path().glob("*/*") if path.is_dir()} == {"not-private"}
+    assert Path("a/model.safetensors").read_bytes() == Path("b/model.safetensors").read_bytes()
+    assert EventAccumulator("a").Reload().Tags() == EventAccumulator("b").Reload().Tags()
+
+    task = load_task(parse({"clients": 1}))
+    model = task.build_model()
+    model.load_state_dict(load_file("b/model.safetensors"))
+    task.loss(model, task.client_data(0)).sum().backward()
+    energy = torch.cat([p.grad.flatten() for p in model.parameters()]).square().numpy()
+    held = np.sort(energy)[::-1].cumsum() / energy.sum()
+    events = EventAccumulator("b/not-private").Reload()
+    last = {tag.removeprefix("not_private_"): events.Scalars(tag)[-1].value for tag in events.Tags()["scalars"]}
+    assert last["energy_in_top/1_percent"] == pytest.approx(held[192], rel=1e-3)
+    half = held[round(last["share_that_holds/50_percent"] * 19210) - 1]
+    assert half == pytest.approx(0.5, abs=0.005)
+
+
+def test_patterns_keep_their_case_and_may_be_a_list():
+    assert parse({"unsketched": ["*.Bias", " head.*"]}) == parse({"unsketched": "*.Bias, head.*"})
+    assert parse({"unsketched": "*.Bias"}).unsketched == "*.Bias"
+
+
+def test_the_flag_offers_every_method():
+    assert choices("method") == tuple(METHODS)
+
+
 def test_a_flag_replaces_the_files_choice_of_noise():
     Path("s.toml").write_text("epsilon = 1\nrounds = 2")
     assert main(["run", "--config", "s.toml", "--noise-multiplier", "2", "--out", "a"]) == 0
@@ -90,7 +142,23 @@ def test_a_flag_replaces_the_files_choice_of_noise():
     ("flags", "words"),
     [
         ("--epsilom 3", "did you mean 'epsilon'"),
-        ("--method fetch", "'fresh', 'fetchsgd' or 'none'"),
+        ("--method fetch", "'fresh', 'fetchsgd', 'none'"),
+        ("--method pkk --noise server", "use --noise worker"),
+        ("--method pkk --candidates 0", "at least 1"),
+        ("--method signum --compression 8", "no effect on method signum"),
+        ("--method signum --error-feedback", "no effect on method signum"),
+        ("--local-steps 2", "it is for fedavg"),
+        ("--no-error-feedback", "only with top-k"),
+        ("--top-k 99999", "more than the 19210"),
+        ("--method sketched-sgd --top-k 5000", "too few for 10000 candidates"),
+        ("--method tophcs --top-h 5000", "too few for 5000 exact pairs"),
+        ("--method random-k --compression 1e6", "too high"),
+        ("--method pkk --unsketched 3.weight", "unsketched parameters take 2560"),
+        ("--unsketched *.Bias", "matches no trainable parameter, such as 1.weight"),
+        ("--unsketched a,,b", "separated by commas"),
+        ("--unsketched-below 99999", "nothing to compress"),
+        ("--bits 4", "32, 16 or 8"),
+        ("--engine flower --compressibility", "needs the local engine"),
         ("--rounds many", "rounds = 'many'"),
         ("--rounds", "expected one argument"),
         ("--epsilon 0", "epsilon = '0'"),

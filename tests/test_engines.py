@@ -20,6 +20,8 @@ pytestmark = pytest.mark.engine
 ROOT = Path(__file__).parents[1]
 SETTINGS = {"clients": 8, "rounds": 4, "noise": "worker", "partition": "dirichlet", "device": "cpu"}
 FLAGS = ["--repeatable-noise", *(f"--{name}={value}" for name, value in SETTINGS.items())]
+# Two exchanges a round, a memory on each client, and examples that change clients in the last round.
+STATEFUL = ["--method=sketched-sgd", "--redraw-partition", "--batch-size=480", "--unsketched=*.bias"]
 needs_mpi = pytest.mark.skipif(not shutil.which("mpirun"), reason="needs mpirun")
 needs_flower = pytest.mark.skipif(not shutil.which("flwr"), reason="needs Flower")
 
@@ -52,6 +54,13 @@ def local(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def local_stateful(tmp_path_factory):
+    out = tmp_path_factory.mktemp("stateful")
+    assert main(["run", *FLAGS, *STATEFUL, "--out", str(out)]) == 0
+    return out
+
+
+@pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     """A folder that holds the unpacked wheel, to put ahead of the checkout on the path."""
     site = tmp_path_factory.mktemp("wheel")
@@ -71,11 +80,11 @@ def assert_same_run(out, local, engine):
 
 
 @needs_mpi
-@pytest.mark.parametrize("ranks", [8, 3])
-def test_mpi_gives_the_local_weights(local, tmp_path, ranks):
-    done = run(mpirun(ranks, "-m", "fedsketch.client", *FLAGS, "--out", "out"), tmp_path)
+@pytest.mark.parametrize(("ranks", "flags"), [(8, []), (3, STATEFUL)])
+def test_mpi_gives_the_local_weights(local, local_stateful, tmp_path, ranks, flags):
+    done = run(mpirun(ranks, "-m", "fedsketch.client", *FLAGS, *flags, "--out", "out"), tmp_path)
     assert done.returncode == 0, done.stderr
-    assert_same_run(tmp_path / "out", local, "mpi")
+    assert_same_run(tmp_path / "out", local_stateful if flags else local, "mpi")
 
 
 @needs_mpi
@@ -102,11 +111,11 @@ def test_mpi_reports_a_bad_setting_once(tmp_path, flag, words):
 
 
 @needs_flower
-def test_the_flower_engine_gives_the_local_weights_from_the_wheel(local, wheel, tmp_path):
-    command = [sys.executable, "-m", "fedsketch", "run", "--engine", "flower", *FLAGS, "--out", "résultats 1"]
-    done = run(command, tmp_path, PYTHONPATH=str(wheel))
+def test_the_flower_engine_gives_the_local_weights_from_the_wheel(local_stateful, wheel, tmp_path):
+    command = [sys.executable, "-m", "fedsketch", "run", "--engine", "flower", *FLAGS, *STATEFUL]
+    done = run([*command, "--out", "résultats 1"], tmp_path, PYTHONPATH=str(wheel))
     assert done.returncode == 0, done.stdout + done.stderr
-    assert_same_run(tmp_path / "résultats 1", local, "flower")
+    assert_same_run(tmp_path / "résultats 1", local_stateful, "flower")
 
 
 @needs_flower

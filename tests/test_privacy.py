@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import traceback
+import types
 
 import pytest
 import torch
@@ -11,15 +12,17 @@ from torch import nn
 
 from fedsketch import Clipper, FedsketchError
 from fedsketch.clipping.model import layout_of
+from fedsketch.methods import METHODS
 from fedsketch.privacy import accounting
 from fedsketch.privacy.plan import Plan
 from fedsketch.privacy.randomness import Source, keystream
+from fedsketch.protocol import wire
 from fedsketch.protocol.client import Clients
 from fedsketch.protocol.server import Server
 from fedsketch.reports.statement import privacy_statement, rounded_up
 from fedsketch.sketch.factored import FactoredSketch
 from fedsketch.tasks import load_task
-from tests.federation import federation, tables_in
+from tests.federation import federation, federation_on, roomy, tables_in, toy_task, transcript
 
 PLAN = Plan(sample_rate=0.1, rounds=10, clip_norm=1.0, noise="worker", noise_multiplier=1.0, delta=1e-5)
 
@@ -38,7 +41,7 @@ def assert_deviation(values, deviation):
 
 
 @pytest.mark.parametrize("noise", ["server", "worker"])
-@pytest.mark.parametrize("method", ["fresh", "none", "fetchsgd"])
+@pytest.mark.parametrize("method", ["fresh", "none", "fetchsgd", "true-topk"])
 def test_the_noise_really_added_has_the_accounted_deviation(noise, method):
     """All examples join, so a run without noise gives the exact tables to subtract."""
     common = {
@@ -55,7 +58,7 @@ def test_the_noise_really_added_has_the_accounted_deviation(noise, method):
     uploads = clients.handle(server.start())
     seen = []
     broadcast = server.replica.method.broadcast
-    server.replica.method.broadcast = lambda table, state: broadcast(seen.append(table.clone()) or table, state)
+    server.replica.method.broadcast = lambda mean, *rest: broadcast(seen.append(mean["table"].clone()) or mean, *rest)
     server.step(uploads)
     by_workers, by_server = tables_in(uploads) - exact, 1437 * seen[0].double() - tables_in(uploads).sum(0)
     deviation = server.setup.plan.noise_multiplier * 0.7
@@ -99,7 +102,7 @@ def test_products_that_cancel_cannot_hide_an_example_from_its_norm():
         assert clipper(batch).table.norm() <= 1.001
 
 
-@pytest.mark.parametrize("method", ["fresh", "fetchsgd", "none"])
+@pytest.mark.parametrize("method", ["fresh", "fetchsgd", "none", "true-topk"])
 def test_one_more_example_moves_a_real_upload_by_at_most_the_bound(method):
     server, _ = federation(method=method, clients=1, **{"batch-size": 1437})
     task, cpu = load_task(server.setup.settings), torch.device("cpu")
@@ -120,6 +123,83 @@ def test_a_client_with_no_examples_still_sends_its_noise():
     )
     uploads = Clients(server.setup, task, [0], torch.device("cpu")).handle(server.start())
     assert_deviation(tables_in(uploads), server.setup.plan.noise_multiplier * server.setup.plan.clip_norm)
+
+
+SERVER_NOISE_COVERS = {"fresh", "fetchsgd", "none", "true-topk"}
+
+
+def private_toy(method, task=None, **values):
+    values = {"rounds": 3, "batch-size": 15, "noise-multiplier": 2, "repeatable-noise": True, **values}
+    return federation_on(task or toy_task(), method=method, **roomy(method), **values)
+
+
+@pytest.mark.parametrize("noise", ["server", "worker", None])
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_and_noise_mode_is_accounted_or_refused(method, noise):
+    if noise == "server" and method not in SERVER_NOISE_COVERS:
+        with pytest.raises(FedsketchError, match=f"{method}, whose workers would .+: use --noise worker"):
+            private_toy(method, noise=noise)
+        return
+    server, clients = private_toy(method, noise=noise)
+    transcript(server, clients)
+    plan = server.setup.plan
+    assert plan.noise == (noise or ("server" if method in SERVER_NOISE_COVERS else "worker"))
+    assert plan.epsilon() == accounting.epsilon(2, 0.5, 12 if method == "fedavg" else 3, 1e-5) < math.inf
+
+
+def test_a_client_refuses_a_plan_that_its_method_rules_out():
+    setup = private_toy("signum")[0].setup
+    with pytest.raises(FedsketchError, match="cannot be accounted"):
+        setup.from_json(setup.as_json().replace('"worker"', '"server"'))
+    setup = private_toy("fedavg")[0].setup
+    with pytest.raises(FedsketchError, match="disagree"):
+        setup.from_json(setup.as_json().replace('"local_steps": 4', '"local_steps": 1'))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_under_worker_noise_messages_depend_on_examples_only_through_the_charged_tables(method, monkeypatch):
+    """With the noisy tables held fixed, other examples must give the very same bytes."""
+
+    def run(seed):
+        return transcript(*private_toy(method, toy_task(seed), noise="worker", bits=8))
+
+    assert run(0) != run(1)
+    charged, leave = [], Plan.leave_client
+
+    def noise_alone(plan, table, client, step):
+        assert table.norm() <= 10 * plan.clip_norm * 1.001
+        charged.append((client, step))
+        return leave(plan, 0 * table.abs(), client, step)
+
+    monkeypatch.setattr(Plan, "leave_client", noise_alone)
+    first, steps = run(0), private_toy(method, noise="worker")[0].setup.plan.steps
+    assert sorted(charged) == [(client, step) for client in range(3) for step in range(steps)]
+    assert run(1) == first
+
+
+@pytest.mark.parametrize("method", sorted(SERVER_NOISE_COVERS))
+def test_before_server_noise_a_table_travels_as_it_is_and_no_request_is_answered(method):
+    server, clients = private_toy(method, bits=8, **{"batch-size": 30})
+    replica, message = clients.replica, server.start()
+    for round in range(3):
+        uploads = clients.handle(message)
+        exact = replica.clipper(toy_task().client_data(0), replica.method.hash_seed(round)).table
+        assert wire.decode(uploads[0]).tensors.keys() == {"table"}
+        torch.testing.assert_close(wire.decode(uploads[0]).tensors["table"], exact, atol=1e-7, rtol=0)
+        with pytest.raises(FedsketchError, match="does not make"):
+            clients.handle(wire.Message(wire.Kind.REQUEST, round, {"index": torch.tensor([0])}).encode())
+        message = server.step(uploads)
+        assert torch.int8 in {x.dtype for x in wire.decode(message).tensors.values()}
+
+
+def test_each_local_step_has_its_own_noise_and_epsilon_counts_them_all():
+    server, clients = federation(method="fedavg", clients=1, rounds=1, **{"batch-size": 144, "local-steps": 5})
+    plan = server.setup.plan
+    assert (
+        accounting.epsilon(plan.noise_multiplier, 144 / 1437, 5, 1e-5) == plan.epsilon() == pytest.approx(3, rel=0.01)
+    )
+    clients.replica.clipper = lambda batch, seed: types.SimpleNamespace(table=torch.zeros(19210))
+    assert_deviation(tables_in(clients.handle(server.start())), 5**0.5 * plan.noise_multiplier * plan.clip_norm)
 
 
 def test_a_model_with_batch_norm_is_refused_before_anything_is_sent():
@@ -209,6 +289,8 @@ def test_sampling_is_poisson_at_the_planned_rate():
         {"noise_multiplier": 0},
         {"delta": 0},
         {"sample_rate": 1.5},
+        {"local_steps": 0},
+        {"local_steps": 2, "noise": "server"},
     ],
 )
 def test_a_plan_that_cannot_be_accounted_is_refused(change):
@@ -223,6 +305,7 @@ def test_a_plan_that_cannot_be_accounted_is_refused(change):
         ({"noise": "server"}, "server is trusted", False),
         ({"repeatable_seed": 0}, "void", True),
         ({"noise": None}, "Privacy: none", False),
+        ({"local_steps": 3}, "each of 30 steps", True),
         ({"delta": 0.01}, "it is weak", True),
     ],
 )

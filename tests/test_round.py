@@ -2,17 +2,20 @@ import copy
 import dataclasses
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
 from fedsketch import FedsketchError, kernels
 from fedsketch.methods import METHODS, Options
 from fedsketch.protocol import wire
+from fedsketch.protocol.client import Clients
+from fedsketch.protocol.quantising import dequantise, quantise
 from fedsketch.protocol.replica import learning_rate
 from fedsketch.protocol.settings import parse
 from fedsketch.sketch.factored import FactoredSketch
 from fedsketch.tasks import load_task
-from tests.federation import federation, train
+from tests.federation import federation, federation_on, roomy, toy_task, train, transcript
 
 
 @pytest.mark.parametrize(
@@ -27,6 +30,13 @@ from tests.federation import federation, train
         ("fetchsgd", {}, 0.8),
         ("fetchsgd", {"noise": "worker"}, 0.6),
         ("fetchsgd", {"privacy": False}, 0.9),
+        ("fresh", {"top-k": 900}, 0.92),
+        ("fresh", {"bits": 8}, 0.92),
+        ("true-topk", {}, 0.91),
+        ("tophcs", {}, 0.65),
+        *((method, {}, 0.76) for method in ("sketched-sgd", "pkk")),
+        *((method, {}, 0.82) for method in ("local-topk", "random-k", "signum", "fedavg")),
+        *((method, {"privacy": False}, 0.92) for method in list(METHODS)[3:]),
     ],
 )
 def test_each_method_learns_on_its_defaults_and_the_replicas_agree(method, privacy, least):
@@ -63,19 +73,22 @@ def matrix_of(sketch):
 
 
 def test_fresh_follows_its_dense_arithmetic_with_a_new_hash_each_round():
-    method = METHODS["fresh"](nn.Linear(20, 12, bias=False), Options(3, 1, None, 0.9, 0, True))
+    method = METHODS["fresh"](nn.Linear(20, 12, bias=False), Options(compression=3, momentum=0.9, clipped=True))
     state, velocity, matrices = {}, 0, []
     for round in range(3):
         matrices.append(matrix_of(lambda x, round=round: method.sketch(x, round)))
         table = torch.randn(method.cells)
         velocity = 0.9 * velocity + matrices[-1] @ table
-        torch.testing.assert_close(method.direction(method.broadcast(table, {}), round, state), velocity)
+        torch.testing.assert_close(
+            method.direction(method.broadcast({"table": table}, round, {}), round, state), velocity
+        )
     assert not torch.equal(matrices[0], matrices[1])
 
 
-@pytest.mark.parametrize("clipped", [True, False])
-def test_fetchsgd_follows_its_dense_arithmetic(clipped):
-    method = METHODS["fetchsgd"](nn.Linear(20, 12, bias=False), Options(1, 3, 6, 0.9, 0, clipped))
+@pytest.mark.parametrize(("clipped", "feedback"), [(True, True), (False, True), (True, False)])
+def test_fetchsgd_follows_its_dense_arithmetic(clipped, feedback):
+    options = Options(rows=3, top_k=6, momentum=0.9, clipped=clipped, error_feedback=feedback)
+    method = METHODS["fetchsgd"](nn.Linear(20, 12, bias=False), options)
     factored = FactoredSketch(method.layout, method.hash_seed(0))
     matrix = matrix_of(factored.sketch if clipped else lambda x: method.sketch(x, 0))
     inverse = (matrix.sign() / matrix.abs().max()).view(240, 3, -1)
@@ -83,13 +96,15 @@ def test_fetchsgd_follows_its_dense_arithmetic(clipped):
     for round in range(4):
         table = torch.randn(method.cells)
         velocity = 0.9 * velocity + table
-        error = error + velocity
+        error = feedback * error + velocity
         estimates = (inverse * error.view(3, -1)).sum(2).median(1).values
         top = kernels.largest(estimates.round(decimals=4), 6)
         kept = matrix[top].abs().sum(0) == 0
         velocity, error = velocity * kept, error * kept
         expected = torch.zeros(240).index_copy(0, top, estimates[top])
-        torch.testing.assert_close(method.direction(method.broadcast(table, state), round, {}), expected)
+        torch.testing.assert_close(
+            method.direction(method.broadcast({"table": table}, round, state), round, {}), expected
+        )
 
 
 def test_a_client_answers_no_round_twice_and_none_beyond_the_plan():
@@ -121,7 +136,7 @@ def altered(**change):
         (lambda uploads: [b"\x80\x04pickle" * 4, *uploads[1:]], "not a fedsketch message"),
         (lambda uploads: [b"FSKM\x02" + uploads[0][5:], *uploads[1:]], "format 2"),
         (altered(round=1), "client 0 did not send an upload for round 1"),
-        (altered(tensors={"table": torch.ones(1)}), "client 0 did not send a table"),
+        (altered(tensors={"table": torch.ones(1)}), "client 0 did not send 'table' as 19210 float32 values"),
         (altered(tensors={"table": torch.full((19210,), torch.nan)}), "not finite"),
     ],
 )
@@ -139,6 +154,68 @@ def test_the_wire_format_is_fixed():
     assert wire.decode(data).tensors["table"].tolist() == [1.0]
 
 
-def test_divergence_stops_with_advice():
+@pytest.mark.parametrize("values", [{}, {"bits": 8}, {"method": "local-topk"}, {"method": "sketched-sgd"}])
+def test_divergence_stops_with_advice(values):
     with pytest.raises(FedsketchError, match="lower the learning rate"):
-        train(*federation(privacy=False, lr=1e38, rounds=20))
+        train(*federation(privacy=False, lr=1e38, rounds=20, **values))
+
+
+def test_a_second_exchange_takes_only_what_belongs_to_it():
+    server, clients = federation_on(toy_task(), method="pkk", privacy=False)
+    uploads = clients.handle(server.start())
+    tensors = wire.decode(uploads[0]).tensors
+    for index in (tensors["index"] + 163, tensors["index"] - 163, tensors["index"] * 0):
+        with pytest.raises(FedsketchError, match="client 0 did not send ascending coordinates below 163"):
+            server.step(altered(tensors=tensors | {"index": index})(uploads))
+    request = server.step(uploads)
+    with pytest.raises(FedsketchError, match="ascending coordinates below 163"):
+        clients.handle(wire.Message(wire.Kind.REQUEST, 0, {"index": torch.tensor([163])}).encode())
+    answers = clients.handle(request)
+    with pytest.raises(FedsketchError, match="received REQUEST"):
+        clients.handle(request)
+    with pytest.raises(FedsketchError, match="did not send an answer"):
+        server.step(uploads)
+    with pytest.raises(FedsketchError, match="did not send 'exact'"):
+        server.step(altered(tensors={"exact": torch.ones(99)})(answers))
+    assert wire.decode(server.step(answers)).kind == wire.Kind.UPDATE
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_zero_gradients_make_a_round_like_any_other(method):
+    task = dataclasses.replace(toy_task(), loss=lambda model, batch: 0 * model(batch[0]).sum(1))
+    server, clients = federation_on(task, method=method, privacy=False, rounds=2, bits=8, **roomy(method))
+    before = server.replica.weights.clone()
+    transcript(server, clients)
+    assert torch.equal(server.replica.weights, before) == (method != "signum")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_clients_that_live_for_one_message_send_the_same_bytes(method):
+    task, values = toy_task(), {"method": method, "rounds": 4, "privacy": False, **roomy(method)}
+    expected = transcript(*federation_on(task, **values))
+    server, _ = federation_on(task, **values)
+
+    class Forgetful:
+        saved = None
+
+        def handle(self, message):
+            clients = Clients(server.setup, task, range(3), torch.device("cpu"))
+            clients.restore(self.saved and safetensors.torch.load(self.saved))
+            uploads = clients.handle(message)
+            self.saved = safetensors.torch.save(clients.export())
+            return uploads
+
+    assert transcript(server, Forgetful()) == expected
+
+
+@pytest.mark.parametrize("bits", [16, 8])
+def test_quantising_errs_by_half_a_step_of_its_block(device, bits):
+    x = torch.cat([1e4 * torch.randn(256), torch.zeros(256), 1e-4 * torch.randn(100)]).to(device)
+    packed = quantise({"table": x.view(2, -1), "index": torch.arange(3)}, bits)
+    assert (packed["table"].element_size(), packed["table.scale"].shape) == (bits // 8, (3,))
+    back = dequantise(packed)
+    assert back["index"].tolist() == [0, 1, 2]
+    for ours, block in zip(back["table"].flatten().split(256), x.split(256), strict=True):
+        assert (ours - block).abs().max() <= 0.505 * block.abs().max() / (2 ** (bits - 1) - 1)
+    for bad in (torch.nan, torch.inf):
+        assert not dequantise(quantise({"x": torch.tensor([1, bad], device=device)}, bits))["x"].isfinite().all()

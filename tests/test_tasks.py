@@ -21,9 +21,9 @@ LABELS = np.arange(2000) % 10
 
 @given(
     kind=st.sampled_from(["iid", "dirichlet", "classes"]), clients=st.integers(5, 60), seed=st.integers(0, 99),
-    alpha=st.sampled_from([1e-6, 0.1, 100]), each=st.integers(2, 10),
+    alpha=st.sampled_from([1e-6, 0.1, 100]), each=st.integers(2, 10), epoch=st.integers(0, 2),
 )  # fmt: skip
-def test_every_example_has_exactly_one_client(kind, clients, seed, alpha, each):
+def test_every_example_has_exactly_one_client(kind, clients, seed, alpha, each, epoch):
     values = {
         "partition": kind,
         "clients": clients,
@@ -31,7 +31,7 @@ def test_every_example_has_exactly_one_client(kind, clients, seed, alpha, each):
         "dirichlet-alpha": alpha,
         "classes-per-client": each,
     }
-    shares = partition(LABELS, parse(values))
+    shares = partition(LABELS, parse(values), epoch)
     assert len(shares) == clients
     assert sorted(np.concatenate(shares)) == list(range(2000))
     if kind == "classes":
@@ -45,6 +45,18 @@ def test_dirichlet_shares_have_the_dirichlets_variance(alpha):
     ]
     shares = [np.bincount(LABELS[share], minlength=10) / 200 for draw in draws for share in draw]
     assert np.var(shares) == pytest.approx((1 / 8) * (7 / 8) / (8 * alpha + 1), rel=0.1)
+
+
+@pytest.mark.parametrize("redraw", [True, False])
+def test_a_redrawn_partition_changes_with_the_epoch_and_at_no_other_time(redraw):
+    values = {"partition": "classes", "batch-size": 720, "rounds": 6, "clients": 5, "redraw-partition": redraw}
+    server, clients = federation(privacy=False, **values)
+    seen, gradient = [], clients.replica.gradient
+    clients.replica.gradient = lambda loss, batches: seen.append(set(batches[0][1].tolist())) or gradient(loss, batches)
+    train(server, clients)
+    rounds = [seen[5 * round : 5 * round + 5] for round in range(6)]
+    assert [rounds[t] != rounds[t - 1] for t in range(1, 6)] == [False, redraw, False, redraw, False]
+    assert all(sorted(label for held in round for label in held) == list(range(10)) for round in rounds)
 
 
 @pytest.fixture

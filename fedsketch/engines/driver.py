@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from fedsketch.errors import FedsketchError
 from fedsketch.protocol.replica import pick_device
 from fedsketch.protocol.server import Server
 from fedsketch.protocol.settings import Settings
@@ -25,6 +26,8 @@ class Job:
 def prepare(settings: Settings, engine: str) -> Job:
     """Everything that can be refused is refused here, before anything is written or sent."""
     folder.require_free(settings.out)
+    if settings.compressibility and engine != "local":
+        raise FedsketchError("compressibility reads every client's examples, so it needs the local engine")
     device = pick_device(settings.device)
     task = load_task(settings)
     settings = resolve(settings.model_copy(update={"engine": engine}), task.train_size)
@@ -36,14 +39,19 @@ def drive(job: Job, exchange: Exchange) -> None:
     from fedsketch.reports.report import Report  # clients do without TensorBoard
 
     server = job.server
-    with contextlib.closing(Report(server, job.task.train_size)) as report:
+    with contextlib.closing(Report(server, job.task)) as report:
         message = server.start()
-        for _ in range(server.setup.plan.rounds):
-            began = time.perf_counter()
-            uploads = exchange(message)
-            received = time.perf_counter()
-            message = server.step(uploads)
-            seconds = {"clients": received - began, "server": time.perf_counter() - received}
-            report.round_done(sum(map(len, uploads)) / len(uploads), len(message), seconds)
+        for round in range(server.setup.plan.rounds):
+            upload, download, seconds = 0.0, 0, {"clients": 0.0, "server": 0.0}
+            while server.replica.round == round:  # a round may take two exchanges
+                began = time.perf_counter()
+                uploads = exchange(message)
+                received = time.perf_counter()
+                message = server.step(uploads)
+                seconds["clients"] += received - began
+                seconds["server"] += time.perf_counter() - received
+                upload += sum(map(len, uploads)) / len(uploads)
+                download += len(message)
+            report.round_done(upload, download, seconds)
     report.finish()
     exchange(message)  # the clients get the final model too

@@ -7,21 +7,24 @@ import torch
 from torch import Tensor, nn
 
 from fedsketch import kernels
-from fedsketch.errors import FedsketchError
-from fedsketch.methods.base import Method, Options, Tensors, flatten, with_momentum
+from fedsketch.methods import sparse
+from fedsketch.methods.base import Method, Options, Tensors, flatten, reads, with_momentum
+from fedsketch.privacy.traits import SENDS_ITS_TABLE
 from fedsketch.sketch.factored import FactoredSketch
 
 
 class FetchSGD(Method):
+    traits = SENDS_ITS_TABLE
+    takes = reads(rows=5, top_k=None, error_feedback=True)
+    folds = True
+
     def __init__(self, model: nn.Module, options: Options) -> None:
         super().__init__(model, options)
         size, columns = self.layout.parameters, self.layout.columns
         self._factored = FactoredSketch(self.layout, self.hash_seed(0))
         self._rotated = kernels.RotatedHash(size, columns, options.rows, self.hash_seed(0))
         # A coordinate costs the broadcast two cells, so by default it is a little smaller than an upload.
-        self._k = options.top_k or max(1, int(0.4 * self.cells))
-        if self._k > size:
-            raise FedsketchError(f"top-k {self._k} is more than the model's {size} parameters")
+        self._k = self.top_k(0) if options.top_k else max(1, int(0.4 * self.cells))
 
     def hash_seed(self, round: int) -> int:
         return kernels.derive(self.options.seed, 0)
@@ -43,15 +46,15 @@ class FetchSGD(Method):
             torch.cat([row * hash.columns + hash.locate(row, index)[0] for row in range(hash.rows)]),
         )
 
-    def broadcast(self, table: Tensor, state: Tensors) -> Tensors:
+    def broadcast(self, mean: Tensors, round: int, state: Tensors) -> Tensors:
+        table = mean["table"]
         velocity = with_momentum(state, table, self.options.momentum)
         error = state.setdefault("error", torch.zeros_like(table)).add_(velocity)
         index, value, touched = self._recover(error)
         # Subtracting the sketched update diverges in practice, so its cells are cleared instead.
-        error[touched] = 0
+        error[touched if self.options.error_feedback else slice(None)] = 0
         velocity[touched] = 0
-        return {"index": index.int() if self.layout.parameters < 2**31 else index, "value": value}
+        return sparse.pairs(index, value, self.size)
 
     def direction(self, broadcast: Tensors, round: int, state: Tensors) -> Tensor:
-        value = broadcast["value"]
-        return value.new_zeros(self.layout.parameters).index_copy_(0, broadcast["index"].long(), value)
+        return sparse.dense(broadcast, self.size)

@@ -1,17 +1,23 @@
 """A copy of the model that follows the broadcasts. The server and every client run the same one."""
 
 import math
+from collections.abc import Iterable
 
 import torch
+from torch import nn
 
 from fedsketch import kernels
 from fedsketch.clipping import Clipper
+from fedsketch.clipping.batches import Batch, LossFn, size_of, take
 from fedsketch.clipping.model import refuse_mixing_modules, trainable
 from fedsketch.errors import FedsketchError
 from fedsketch.methods import METHODS, Options
 from fedsketch.methods.base import Tensors
+from fedsketch.methods.mask import whole_names
 from fedsketch.protocol.settings import Settings
 from fedsketch.protocol.task import Task
+
+_UNCLIPPED_MICROBATCH = 1024
 
 
 def pick_device(name: str, local_rank: int = 0) -> torch.device:
@@ -32,9 +38,25 @@ def learning_rate(settings: Settings, round: int) -> float:
     return settings.lr * share[settings.lr_schedule]
 
 
+def _options(settings: Settings, parameters: dict[str, nn.Parameter]) -> Options:
+    patterns = settings.unsketched.split(",") if settings.unsketched else []
+    masked = "unsketched" in METHODS[settings.method].takes
+    return Options(
+        compression=settings.compression or 1,
+        rows=settings.rows or 1,
+        top_k=settings.top_k,
+        top_h=settings.top_h,
+        candidates=settings.candidates or 0,
+        error_feedback=settings.error_feedback is not False,
+        whole=whole_names(parameters, patterns, settings.unsketched_below or 0) if masked else frozenset(),
+        momentum=settings.momentum,
+        seed=settings.seed,
+        clipped=settings.clip_norm is not None,
+    )
+
+
 class Replica:
     def __init__(self, settings: Settings, task: Task, device: torch.device) -> None:
-        assert settings.compression is not None and settings.rows is not None
         self.settings, self.device = settings, device
         self.kernels: str = kernels.backend(device.type).NAME
         with torch.random.fork_rng(devices=[]):
@@ -44,18 +66,9 @@ class Replica:
         self.parameters = trainable(self.model)
         self.weights = torch.nn.utils.parameters_to_vector(self.parameters.values()).detach()
         torch.nn.utils.vector_to_parameters(self.weights, self.parameters.values())  # now views of `weights`
-        clip_norm, compression, rows = settings.clip_norm, settings.compression, settings.rows
-        options = Options(compression, rows, settings.top_k, settings.momentum, settings.seed, clip_norm is not None)
-        self.method = METHODS[settings.method](self.model, options)
-        self.clipper = Clipper(
-            self.model,
-            task.loss,
-            clip_norm or math.inf,
-            "auto",
-            compression,
-            rows=rows,
-            microbatch=settings.microbatch,
-        )
+        self.method = METHODS[settings.method](self.model, _options(settings, self.parameters))
+        bound = settings.clip_norm or math.inf
+        self.clipper = Clipper(self.model, task.loss, bound, microbatch=settings.microbatch, **self.method.folding)
         self.round = 0  # how many broadcasts it has applied
         self.state: Tensors = {}
 
@@ -66,3 +79,12 @@ class Replica:
             self.weights.mul_(1 - lr * self.settings.weight_decay)
         self.weights.sub_(direction, alpha=lr)
         self.round += 1
+
+    def gradient(self, loss: LossFn, batches: Iterable[Batch]) -> Tensors:
+        """Summed over the examples, and not clipped."""
+        step = self.settings.microbatch or _UNCLIPPED_MICROBATCH
+        self.model.zero_grad()
+        for batch in batches:
+            for start in range(0, size_of(batch), step):
+                loss(self.model, take(batch, slice(start, start + step))).sum().backward()
+        return {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in self.parameters.items()}

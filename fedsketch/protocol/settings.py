@@ -14,6 +14,10 @@ from fedsketch.errors import FedsketchError
 
 FORMAT = 1
 _PRIVACY_CHOICE = ("privacy", "epsilon", "noise_multiplier")
+_Method = Literal[
+    "fresh", "fetchsgd", "none", "true-topk", "sketched-sgd", "tophcs", "local-topk", "pkk", "random-k", "signum",
+    "fedavg",
+]  # fmt: skip
 
 
 class Settings(pydantic.BaseModel):
@@ -28,22 +32,30 @@ class Settings(pydantic.BaseModel):
     partition: Literal["iid", "dirichlet", "classes"] = Field("iid", description="how they share it")
     dirichlet_alpha: float = Field(0.5, gt=0, description="for dirichlet: smaller is more uneven")
     classes_per_client: int = Field(2, ge=1, description="for classes: how many each client holds")
+    redraw_partition: bool = Field(False, description="share the data out anew in each epoch")
 
-    method: Literal["fresh", "fetchsgd", "none"] = Field("fresh", description="how messages are compressed")
+    method: _Method = Field("fresh", description="how messages are compressed")
     compression: float | None = Field(None, ge=1, description="times smaller than the float32 model")
     rows: int | None = Field(None, ge=1, description="independent hashes that share the table")
-    top_k: int | None = Field(None, ge=1, description="for fetchsgd: coordinates updated in a round")
+    top_k: int | None = Field(None, ge=1, description="coordinates in a sparse update")
+    top_h: int | None = Field(None, ge=0, description="for tophcs: values that a client sends exactly")
+    candidates: int | None = Field(None, ge=0, description="for sketched-sgd and pkk: candidates, in multiples of k")
+    local_steps: int | None = Field(None, ge=1, le=10**4, description="for fedavg: a client's steps in a round")
+    error_feedback: bool | None = Field(None, description="keep what a sparse update leaves out for later rounds")
+    unsketched: str | None = Field(None, description="parameters that travel whole, as in '*.bias,head.*'")
+    unsketched_below: int | None = Field(None, ge=1, description="so do parameters with fewer values than this")
+    bits: Literal[32, 16, 8] = Field(32, description="bits a value, in every message that comes after the noise")
 
     privacy: bool = Field(True, description="differential privacy for each example")
     epsilon: float | None = Field(None, gt=0, description="calibrate the noise to this; 3 by default")
     noise_multiplier: float | None = Field(None, description="in place of epsilon: deviation / clip norm")
     delta: float = Field(1e-5, ge=1e-10, lt=1, description="the guarantee's delta")
-    noise: Literal["server", "worker"] = Field("server", description="who adds the noise")
+    noise: Literal["server", "worker"] | None = Field(None, description="who adds it; the server if the method allows")
     clip_norm: float | None = Field(None, gt=0, description="the bound on each example's table")
     repeatable_noise: bool = Field(False, description="seed noise and sampling, which voids the guarantee")
 
     rounds: int | None = Field(None, ge=1, le=10**7, description="how many rounds to train")
-    batch_size: int | None = Field(None, ge=1, description="expected examples in a round, over all clients")
+    batch_size: int | None = Field(None, ge=1, description="expected examples in a step, over all clients")
     lr: float | None = Field(None, gt=0, description="the peak learning rate")
     lr_schedule: Literal["linear", "cosine", "constant"] = Field("linear", description="how it falls")
     momentum: float = Field(0.9, ge=0, lt=1, description="heavy-ball momentum")
@@ -54,18 +66,26 @@ class Settings(pydantic.BaseModel):
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="auto, cpu, cuda or cuda:N")
     microbatch: int | None = Field(None, ge=1, description="the most examples in one pass")
     eval_every: int | None = Field(None, ge=1, description="rounds between evaluations")
+    compressibility: bool = Field(False, description="chart how compressible gradients are; NOT private")
     out: Path | None = Field(None, description="the folder for results; a new one under runs/ by default")
 
     @pydantic.field_validator("*", mode="before")
     @classmethod
     def _as_typed(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
         name = str(info.field_name)
-        if isinstance(value, bool) and cls.model_fields[name].annotation is not bool:
+        if isinstance(value, bool) and not is_switch(name):
             raise ValueError("input should not be true or false")
         if isinstance(value, str) and name in ("data_dir", "out"):
             if not value.strip():
                 raise ValueError("input should be a folder")
             return Path(value).expanduser()
+        if name == "unsketched" and value is not None:
+            patterns = value.split(",") if isinstance(value, str) else value
+            if not isinstance(patterns, list) or not all(isinstance(p, str) and p.strip() for p in patterns):
+                raise ValueError("input should be names or patterns, separated by commas")
+            return ",".join(pattern.strip() for pattern in patterns) or None
+        if name == "bits" and isinstance(value, str) and value.strip().isdecimal():
+            return int(value)
         return value.strip().lower() if isinstance(value, str) else value
 
     @pydantic.model_validator(mode="after")
@@ -76,8 +96,8 @@ class Settings(pydantic.BaseModel):
             raise ValueError("privacy is off, so epsilon and noise-multiplier would have no effect")
         if self.method == "none" and ((self.compression or 1) != 1 or (self.rows or 1) != 1):
             raise ValueError("method none does not compress: leave out compression and rows")
-        if self.top_k is not None and self.method != "fetchsgd":
-            raise ValueError(f"top-k has no effect on method {self.method}")
+        if self.method == "fresh" and self.top_k is None and self.error_feedback is not None:
+            raise ValueError("method fresh has error feedback only with top-k")
         return self
 
     def as_mapping(self) -> dict[str, Any]:
@@ -94,14 +114,18 @@ def spelled(name: str) -> str:
     return name.replace("_", "-")
 
 
+def is_switch(name: str) -> bool:
+    return Settings.model_fields[name].annotation in (bool, bool | None)
+
+
 def choices(name: str) -> tuple[str, ...]:
     annotation = Settings.model_fields[name].annotation
     literals = [option for option in (annotation, *get_args(annotation)) if get_origin(option) is Literal]
-    return get_args(literals[0]) if literals else ()
+    return tuple(map(str, get_args(literals[0]))) if literals else ()
 
 
 def unknown_setting(key: str) -> FedsketchError:
-    known = [*map(spelled, Settings.model_fields), "no-privacy", "config"]
+    known = [*map(spelled, Settings.model_fields), "no-privacy", "no-error-feedback", "config"]
     close = difflib.get_close_matches(spelled(key).lstrip("-").lower(), known, 1)
     return FedsketchError(f"unknown setting {key!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
 
@@ -110,8 +134,8 @@ def _named(values: Mapping[str, Any]) -> dict[str, Any]:
     named: dict[str, Any] = {}
     for key, value in values.items():
         name = key.strip().lower().replace("-", "_")
-        if name == "no_privacy" and isinstance(value, bool):
-            name, value = "privacy", not value
+        if name in ("no_privacy", "no_error_feedback") and isinstance(value, bool):
+            name, value = name.removeprefix("no_"), not value
         if name not in Settings.model_fields:
             raise unknown_setting(key)
         if name in named:

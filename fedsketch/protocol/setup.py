@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from fedsketch.errors import FedsketchError
+from fedsketch.methods import METHODS
 from fedsketch.privacy import accounting
 from fedsketch.privacy.plan import Plan
 from fedsketch.protocol import wire
@@ -17,17 +18,20 @@ def make_plan(settings: Settings, train_size: int) -> Plan:
     assert settings.batch_size is not None and settings.rounds is not None
     if settings.batch_size > train_size:
         raise FedsketchError(f"batch-size {settings.batch_size} is more than the {train_size} training examples")
+    noise, local_steps = settings.noise if settings.privacy else None, settings.local_steps or 1
+    METHODS[settings.method].traits.require_accounted(settings.method, noise)
     rate, multiplier = settings.batch_size / train_size, settings.noise_multiplier or 0.0
     if settings.epsilon is not None:
-        multiplier = accounting.calibrate(settings.epsilon, rate, settings.rounds, settings.delta)
+        multiplier = accounting.calibrate(settings.epsilon, rate, settings.rounds * local_steps, settings.delta)
     plan = Plan(
         sample_rate=rate,
         rounds=settings.rounds,
         clip_norm=settings.clip_norm,
-        noise=settings.noise if settings.privacy else None,
+        noise=noise,
         noise_multiplier=multiplier,
         delta=settings.delta,
         repeatable_seed=settings.seed if settings.repeatable_noise else None,
+        local_steps=local_steps,
     )
     if plan.epsilon() == math.inf:
         raise FedsketchError(
@@ -43,16 +47,22 @@ class Setup:
     plan: Plan
 
     def __post_init__(self) -> None:
-        """The clipper and the reports read the settings, and the noise reads the plan."""
+        """The method and the reports read the settings, and the noise reads the plan. Clients check this too."""
         settings, plan = self.settings, self.plan
         asked = (
             settings.clip_norm,
             settings.rounds,
-            settings.noise if settings.privacy else None,
+            settings.local_steps or 1,
+            (settings.noise or "unresolved") if settings.privacy else None,
             settings.repeatable_noise,
         )
-        if asked != (plan.clip_norm, plan.rounds, plan.noise, plan.repeatable_seed is not None):
+        if asked != (plan.clip_norm, plan.rounds, plan.local_steps, plan.noise, plan.repeatable_seed is not None):
             raise FedsketchError("the settings and the privacy plan disagree")
+        METHODS[settings.method].traits.require_accounted(settings.method, plan.noise)
+
+    @property
+    def upload_bits(self) -> int:
+        return 32 if self.plan.uploads_await_noise else self.settings.bits
 
     def as_json(self) -> str:
         return json.dumps({"settings": self.settings.as_mapping(), "plan": dataclasses.asdict(self.plan)})

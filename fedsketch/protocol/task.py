@@ -16,3 +16,4 @@ class Task:
     client_data: Callable[[int], Batch]  # no example belongs to two clients
     test_data: Batch  # the server's own, and public
     train_size: int  # over all clients, and public
+    redrawn_data: Callable[[int, int], Batch] | None = None  # by client and epoch, if examples change clients

@@ -19,8 +19,10 @@ _HEADER = struct.Struct("<4sBBBxII")
 
 class Kind(enum.IntEnum):
     START = 1  # to the clients: the settings and the first model
-    UPLOAD = 2  # to the server: one client's table
+    UPLOAD = 2  # to the server: what one client makes of its table
     UPDATE = 3  # to the clients: the result of a round
+    REQUEST = 4  # to the clients: coordinates whose exact values the server wants
+    ANSWER = 5  # to the server: one client's values there
 
 
 @dataclass(frozen=True)

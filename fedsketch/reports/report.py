@@ -1,4 +1,7 @@
-"""Follows a run round by round. All that it records is public or comes after the noise."""
+"""Follows a run round by round. All that it records is public or comes after the noise.
+
+The one exception is the compressibility dashboard, which must be asked for and is stored apart.
+"""
 
 import sys
 import textwrap
@@ -10,7 +13,8 @@ from tqdm import tqdm
 
 from fedsketch import __version__
 from fedsketch.protocol.server import Server
-from fedsketch.reports import folder
+from fedsketch.protocol.task import Task
+from fedsketch.reports import compressibility, folder
 from fedsketch.reports.statement import privacy_statement, rounded_up
 
 SUMMARY_FORMAT = 1
@@ -21,11 +25,12 @@ def _size(count: float) -> str:
 
 
 class Report:
-    def __init__(self, server: Server, train_size: int) -> None:
-        self._server, self._train_size = server, train_size
+    def __init__(self, server: Server, task: Task) -> None:
+        self._server, self._train_size = server, task.train_size
         self._settings, self._plan = server.setup.settings, server.setup.plan
         self._out = folder.claim(self._settings)
         self._events = SummaryWriter(str(self._out))
+        self._dashboard = compressibility.Dashboard(server, task, self._out) if self._settings.compressibility else None
         self._bytes = {"upload": 0.0, "download": 0.0}
         self._metrics: dict[str, float] = {}
         self._began = time.perf_counter()
@@ -42,6 +47,8 @@ class Report:
         self._bar.update()
         if done % (self._settings.eval_every or 1) == 0 or done == self._plan.rounds:
             scalars |= self._evaluate(done)
+            if self._dashboard:
+                self._dashboard.record()
         for tag, value in scalars.items():
             self._events.add_scalar(tag, value, done)
 
@@ -66,6 +73,8 @@ class Report:
     def close(self) -> None:
         self._bar.close()
         self._events.close()
+        if self._dashboard:
+            self._dashboard.close()
 
     def finish(self) -> None:
         """Stores the model and the summary, and prints the result and the privacy statement."""
@@ -77,9 +86,12 @@ class Report:
             f"In a round each client sent {_size(up)} and received {_size(down)}; the float32 model, at "
             f"{_size(dense)}, is {dense / up:.1f} and {dense / down:.1f} times that."
         )
-        for paragraph in (result, *privacy_statement(self._plan, self._train_size)):
+        for paragraph in (result, *self._statement()):
             print("\n" + textwrap.fill(paragraph, 100))
         print(f"\nResults are in {self._out}", flush=True)
+
+    def _statement(self) -> list[str]:
+        return privacy_statement(self._plan, self._train_size) + ([compressibility.WARNING] if self._dashboard else [])
 
     def _summary(self) -> dict[str, Any]:
         plan, settings = self._plan, self._settings
@@ -97,6 +109,8 @@ class Report:
             "clip_norm": plan.clip_norm,
             "sample_rate": plan.sample_rate,
             "rounds": plan.rounds,
+            "local_steps": plan.local_steps,
+            "not_private": [compressibility.FOLDER] if self._dashboard else [],
             "clients": settings.clients,
             "method": settings.method,
             "engine": settings.engine,
@@ -105,5 +119,5 @@ class Report:
             "download_bytes": self._bytes["download"] / plan.rounds,
             "kernels": "+".join(sorted(self._server.kernels)),
             "seconds": time.perf_counter() - self._began,
-            "privacy_statement": " ".join(privacy_statement(plan, self._train_size)),
+            "privacy_statement": " ".join(self._statement()),
         }

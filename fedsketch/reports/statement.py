@@ -20,6 +20,9 @@ def privacy_statement(plan: Plan, train_size: int) -> list[str]:
             "Privacy: the guarantee is void. The noise and the sampling came from the seed, so anyone who "
             f"knows it can remove them. With secret noise this run would have been {guarantee}."
         ]
+    steps = f"{plan.rounds} rounds"
+    if plan.local_steps > 1:
+        steps = f"{plan.steps} steps, {plan.local_steps} to a round,"
     paragraphs = [
         f"Privacy: this run is {guarantee} for adding or removing one training example, against anyone "
         "who sees the model or the broadcasts, other clients included.",
@@ -27,7 +30,7 @@ def privacy_statement(plan: Plan, train_size: int) -> list[str]:
         if plan.noise == "worker"
         else "The server is trusted: it saw each client's table before the noise, and the guarantee does not "
         "hold against it, or against anyone who can read the uploads.",
-        f"In each of {plan.rounds} rounds every example was sampled with probability {plan.sample_rate:.4g}, its "
+        f"In each of {steps} every example was sampled with probability {plan.sample_rate:.4g}, its "
         f"table was clipped to norm {plan.clip_norm:g}, and Gaussian noise of {plan.noise_multiplier:.4g} times "
         "that norm was added. The number of examples and the test set are treated as public. Other runs on "
         "the same data, tuning included, spend more, and a person with several examples is protected less.",

@@ -1,5 +1,7 @@
 """Turns a labelled data set, a partition and a model into a Task."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -27,16 +29,22 @@ def load_task(settings: Settings) -> Task:
     if settings.model not in builders:
         raise FedsketchError(f"task {settings.task} has no model {settings.model}: use {', '.join(builders)}")
     (images, labels), (test_images, test_labels) = source.load(settings.data_dir)
-    shares = partition(labels, settings)
+    shares = functools.lru_cache(maxsize=1)(functools.partial(partition, labels, settings))
+    shares(0)  # a partition that cannot be drawn is refused now
 
     def examples(pixels: object, classes: object) -> tuple[Tensor, Tensor]:
         return source.scale(torch.tensor(pixels, dtype=torch.float32)), torch.tensor(classes, dtype=torch.int64)
+
+    def client_data(client: int, epoch: int = 0) -> tuple[Tensor, Tensor]:
+        share = shares(epoch)[client]
+        return examples(images[share], labels[share])
 
     return Task(
         build_model=builders[settings.model],
         loss=cross_entropy,
         score=score,
-        client_data=lambda client: examples(images[shares[client]], labels[shares[client]]),
+        client_data=client_data,
         test_data=examples(test_images, test_labels),
         train_size=len(labels),
+        redrawn_data=client_data if settings.redraw_partition else None,
     )

@@ -10,9 +10,9 @@ from fedsketch.errors import FedsketchError
 from fedsketch.protocol.settings import Settings
 
 
-def partition(labels: np.ndarray, settings: Settings) -> list[np.ndarray]:
+def partition(labels: np.ndarray, settings: Settings, epoch: int = 0) -> list[np.ndarray]:
     """The indices of each client's examples. An uneven partition may leave a client with none."""
-    clients, random = settings.clients, np.random.RandomState(settings.seed)
+    clients, random = settings.clients, np.random.RandomState([settings.seed, epoch] if epoch else settings.seed)
     if clients > len(labels):
         raise FedsketchError(f"{clients} clients are more than the {len(labels)} training examples")
     order = random.permutation(len(labels))

@@ -1,0 +1,73 @@
+"""Momentum and error feedback around a sparse update (Lin et al. 2018; Stich et al. 2018).
+
+    velocity = momentum * velocity + gradient;  error += velocity;  the update is part of the error
+
+What an update applies is cleared from both, so that stale momentum does not push on. Without error feedback the
+rest of the error is dropped too. Unsketched parameters are applied in every round, and keep their momentum.
+"""
+
+from abc import abstractmethod
+
+import torch
+from torch import Tensor
+
+from fedsketch.errors import FedsketchError
+from fedsketch.methods import sparse
+from fedsketch.methods.base import Method, Tensors, flatten, with_momentum
+
+
+class Memory(Method):
+    """`velocity` and `error` are arranged by the mask."""
+
+    def accumulate(self, gradient: Tensor, state: Tensors) -> Tensor:
+        """Returns the error of the compressed coordinates."""
+        velocity = with_momentum(state, self.mask.arrange(gradient), self.options.momentum)
+        if "error" not in state:
+            state["error"] = torch.zeros_like(velocity)
+        if not state["error"].add_(velocity).sum().isfinite():  # a top-k or a sign would hide it
+            raise FedsketchError("a gradient is not finite: lower the learning rate")
+        return state["error"][: self.size]
+
+    def take_whole(self, state: Tensors) -> Tensors:
+        whole = state["error"][self.size :].clone()
+        state["error"][self.size :] = 0
+        return {"whole": whole} if self.mask.whole else {}
+
+    def clear(self, index: Tensor, state: Tensors) -> None:
+        state["velocity"][index] = 0
+        state["error"][index if self.options.error_feedback else slice(None)] = 0
+
+    def direction(self, broadcast: Tensors, round: int, state: Tensors) -> Tensor:
+        return self.mask.join(sparse.dense(broadcast, self.size), broadcast.get("whole"))
+
+
+class WorkerMemory(Memory):
+    """Each worker keeps its own, from tables that are whole gradients."""
+
+    @abstractmethod
+    def compress(self, error: Tensor, round: int, state: Tensors) -> Tensors:
+        """Worker: what it sends of its compressed coordinates."""
+
+    @abstractmethod
+    def select(self, mean: Tensors, round: int) -> Tensors:
+        """Server: the update of the compressed coordinates."""
+
+    def sketch(self, gradients: Tensors, round: int) -> Tensor:
+        return flatten(gradients)
+
+    def upload(self, table: Tensor, round: int, state: Tensors) -> Tensors:
+        error = self.accumulate(table, state)
+        return self.take_whole(state) | self.compress(error, round, state)
+
+    def summand(self, upload: Tensors) -> Tensors:
+        others = {name: x for name, x in upload.items() if name not in ("index", "value")}
+        return others | {"sparse": sparse.dense(upload, self.size)} if "index" in upload else upload
+
+    def answer(self, index: Tensor, state: Tensors) -> Tensor:
+        return state["error"][index] if self.traits.answers else super().answer(index, state)
+
+    def broadcast(self, mean: Tensors, round: int, state: Tensors) -> Tensors:
+        return self.select(mean, round) | ({"whole": mean["whole"]} if self.mask.whole else {})
+
+    def settle(self, broadcast: Tensors, round: int, state: Tensors) -> None:
+        self.clear(broadcast["index"][broadcast["value"] != 0], state)
