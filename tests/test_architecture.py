@@ -12,6 +12,7 @@ ROOMS = [
     "privacy",
     "methods",
     "protocol",
+    "sketchedsgd",
     "reports",
     "tasks",
     "engines",
@@ -32,7 +33,7 @@ def test_heavy_libraries_load_only_where_they_are_used():
     code = (
         "import sys, fedsketch.cli\n"
         "assert 'torch' not in sys.modules\n"
-        "import fedsketch.sketch, fedsketch.clipping\n"
+        "import fedsketch.sketch, fedsketch.clipping, fedsketch.sketchedsgd\n"
         "assert not {'cryptography', 'dp_accounting'} & set(sys.modules)\n"
         "import fedsketch.engines.local\n"
         "assert not {'flwr', 'ray', 'mpi4py', 'opacus', 'cupy'} & set(sys.modules)\n"
