@@ -140,15 +140,19 @@ def test_signum(device):
         next_round_gives(weights)
 
 
+def matrix_of(sketch):
+    """(parameters, cells) for a function that sketches the toy model's gradients."""
+    model, rows = TASK.build_model(), []
+    for unit in torch.eye(163):
+        nn.utils.vector_to_parameters(unit, model.parameters())
+        rows.append(sketch(model.state_dict()))
+    return torch.stack(rows).double()
+
+
 def through_table(x, method, round):
     """What a linear reading of x's factored table gives."""
-    sketch, blocks = FactoredSketch(method.layout, method.hash_seed(round)), method.layout.blocks
-    model = TASK.build_model()
-    units = (unit.split([p.numel() for p in model.parameters()]) for unit in torch.eye(163))
-    matrix = torch.stack(
-        [sketch.sketch({b.name: p.view(b.shape) for b, p in zip(blocks, unit, strict=True)}) for unit in units]
-    )
-    return x @ matrix.double() @ matrix.double().T
+    matrix = matrix_of(FactoredSketch(method.layout, method.hash_seed(round)).sketch)
+    return x @ matrix @ matrix.T
 
 
 @pytest.mark.parametrize(("feedback", "masked"), [(True, False), (False, False), (True, True)])
@@ -156,6 +160,7 @@ def test_fresh_with_top_k(device, feedback, masked):
     values = {"error_feedback": feedback, "unsketched": "*.bias" if masked else None}
     method, weights, next_round_gives = start(device, compression=2, top_k=K, **values)
     whole, u, v = BIASES & masked, 0, 0
+    assert method.layout.whole_cells == whole.sum()
     for round in range(ROUNDS):
         u = 0.9 * u + through_table(gradients(weights).sum(0), method, round)
         v = feedback * v + u
@@ -174,6 +179,27 @@ def test_fedavg(device, compression):
             ends -= LR * through_table(torch.stack([gradient(w, c) for c, w in enumerate(ends)]) / 10, method, round)
         u = 0.9 * u + (weights - ends.mean(0))
         weights -= u
+        next_round_gives(weights)
+
+
+@pytest.mark.parametrize("clip_norm", [None, 1e6])
+def test_fetchsgd_applies_unsketched_parameters_exactly_and_sketches_the_rest(device, clip_norm):
+    values = {"compression": 1, "rows": 3, "top_k": K, "unsketched": "*.bias", "clip_norm": clip_norm}
+    method, weights, next_round_gives = start(device, method="fetchsgd", **values)
+    matrix = matrix_of(
+        FactoredSketch(method.layout, method.hash_seed(0)).sketch if clip_norm else lambda x: method.sketch(x, 0)
+    )
+    assert torch.equal(matrix[:, :13], torch.eye(163).double()[:, BIASES])
+    rows, u, v = matrix[~BIASES, 13:], 0, 0
+    for _ in range(ROUNDS):
+        u = 0.9 * u + gradients(weights).sum(0) @ matrix
+        v = v + u
+        estimates = (rows.sign() / rows.max() * v[13:]).view(150, 3, -1).sum(2).median(1).values
+        used = top(estimates, K)
+        weights[~BIASES] -= LR * estimates * used
+        weights[BIASES] -= LR * u[:13]
+        kept = matrix[~BIASES][used].abs().sum(0) == 0
+        u, v = u * kept, v * kept
         next_round_gives(weights)
 
 

@@ -102,9 +102,12 @@ def test_products_that_cancel_cannot_hide_an_example_from_its_norm():
         assert clipper(batch).table.norm() <= 1.001
 
 
-@pytest.mark.parametrize("method", ["fresh", "fetchsgd", "none", "true-topk"])
-def test_one_more_example_moves_a_real_upload_by_at_most_the_bound(method):
-    server, _ = federation(method=method, clients=1, **{"batch-size": 1437})
+@pytest.mark.parametrize(
+    ("method", "unsketched"),
+    [("fresh", None), ("fetchsgd", None), ("fetchsgd", "*.bias"), ("none", None), ("true-topk", "*.bias")],
+)
+def test_one_more_example_moves_a_real_upload_by_at_most_the_bound(method, unsketched):
+    server, _ = federation(method=method, unsketched=unsketched, clients=1, **{"batch-size": 1437})
     task, cpu = load_task(server.setup.settings), torch.device("cpu")
     x, y = task.client_data(0)
     uploads = []

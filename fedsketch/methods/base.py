@@ -53,9 +53,10 @@ class Method(ABC):
         self.options = options
         self.mask = Mask({name: p.numel() for name, p in trainable(model).items()}, options.whole)
         self.size = self.mask.compressed  # indices run over these coordinates
+        # The arguments of the layout, for the clipper too.
         self.folding: dict[str, Any] = {"compression": 1, "rows": 1}
         if self.folds:
-            self.folding = {"compression": options.compression, "rows": options.rows}
+            self.folding = {"compression": options.compression, "rows": options.rows, "whole": options.whole}
         self.layout = layout_of(model, **self.folding)
         self.cells = self.layout.cells  # the length of a client's table
 
@@ -111,9 +112,9 @@ class Method(ABC):
             )
         return allowed - self.mask.whole
 
-    def top_k(self, share: float) -> int:
-        """The k that was asked for, or else this share of the budget."""
-        k = self.options.top_k or min(max(1, int(share * self.budget())), self.size)
+    def top_k(self, share: float = 1, of: int | None = None) -> int:
+        """The k that was asked for, or else this share of some cells, by default the budget."""
+        k = self.options.top_k or min(max(1, int(share * (of or self.budget()))), self.size)
         if k > self.size:
             raise FedsketchError(f"top-k {k} is more than the {self.size} parameters that are compressed")
         return k

@@ -1,6 +1,7 @@
 """`fetchsgd` (Rothchild et al. 2020): one hash, momentum and error feedback as sketches, a k-sparse update.
 
-Rows are factored hashes when each example's table must be clipped, and rotated hashes otherwise.
+Rows are factored hashes when each example's table must be clipped, and rotated hashes otherwise. Either table
+begins with the unsketched parameters, which are applied in every round.
 """
 
 import torch
@@ -20,31 +21,28 @@ class FetchSGD(Method):
 
     def __init__(self, model: nn.Module, options: Options) -> None:
         super().__init__(model, options)
-        size, columns = self.layout.parameters, self.layout.columns
         self._factored = FactoredSketch(self.layout, self.hash_seed(0))
-        self._rotated = kernels.RotatedHash(size, columns, options.rows, self.hash_seed(0))
+        self._rotated = kernels.RotatedHash(self.size, self.layout.columns, options.rows, self.hash_seed(0))
         # A coordinate costs the broadcast two cells, so by default it is a little smaller than an upload.
-        self._k = self.top_k(0) if options.top_k else max(1, int(0.4 * self.cells))
+        self._k = self.top_k(0.4, of=self.cells - self.mask.whole)
 
     def hash_seed(self, round: int) -> int:
         return kernels.derive(self.options.seed, 0)
 
     def sketch(self, gradients: Tensors, round: int) -> Tensor:
-        return kernels.sketch(flatten(gradients), self._rotated).flatten()
+        gradient = self.mask.arrange(flatten(gradients))
+        return torch.cat([gradient[self.size :], kernels.sketch(gradient[: self.size], self._rotated).flatten()])
 
     def _recover(self, error: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The top k coordinates, their estimates, and the cells that they land in."""
         if self.options.clipped:
-            estimates = self._factored.medians(error)
+            estimates = self.mask.arrange(self._factored.medians(error))[: self.size]
             index = kernels.largest(estimates, self._k)
-            return index, estimates[index], self._factored.touched(index)
-        hash = self._rotated
-        index, value = kernels.top_k(error.view(hash.rows, -1), hash, self._k)
-        return (
-            index,
-            value,
-            torch.cat([row * hash.columns + hash.locate(row, index)[0] for row in range(hash.rows)]),
-        )
+            return index, estimates[index], self._factored.touched(self.mask.in_model(index))
+        hash, first = self._rotated, self.mask.whole
+        index, value = kernels.top_k(error[first:].view(hash.rows, -1), hash, self._k)
+        cells = [first + row * hash.columns + hash.locate(row, index)[0] for row in range(hash.rows)]
+        return index, value, torch.cat(cells)
 
     def broadcast(self, mean: Tensors, round: int, state: Tensors) -> Tensors:
         table = mean["table"]
@@ -54,7 +52,9 @@ class FetchSGD(Method):
         # Subtracting the sketched update diverges in practice, so its cells are cleared instead.
         error[touched if self.options.error_feedback else slice(None)] = 0
         velocity[touched] = 0
-        return sparse.pairs(index, value, self.size)
+        error[: self.mask.whole] = 0
+        whole = {"whole": velocity[: self.mask.whole].clone()} if self.mask.whole else {}
+        return sparse.pairs(index, value, self.size) | whole
 
     def direction(self, broadcast: Tensors, round: int, state: Tensors) -> Tensor:
-        return sparse.dense(broadcast, self.size)
+        return self.mask.join(sparse.dense(broadcast, self.size), broadcast.get("whole"))

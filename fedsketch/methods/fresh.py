@@ -19,7 +19,7 @@ class Fresh(Memory):
 
     def __init__(self, model: nn.Module, options: Options) -> None:
         super().__init__(model, options)
-        self._k = self.top_k(0) if options.top_k else None
+        self._k = self.top_k() if options.top_k else None
 
     def broadcast(self, mean: Tensors, round: int, state: Tensors) -> Tensors:
         if self._k is None:

@@ -39,6 +39,14 @@ class Mask:
         pieces = vector.split(self._sizes)
         return torch.cat([pieces[number] for number in self._order])
 
+    def in_model(self, index: Tensor) -> Tensor:
+        """Where coordinates of an arranged vector lie in the model's order."""
+        if not self.whole:
+            return index
+        sizes, order = index.new_tensor(self._sizes), index.new_tensor(self._order)
+        ends = sizes[order].cumsum(0)
+        return index + (sizes.cumsum(0)[order] - ends)[torch.searchsorted(ends, index, right=True)]
+
     def join(self, compressed: Tensor, whole: Tensor | None) -> Tensor:
         """The two parts of an arranged vector, back in the model's order."""
         if whole is None:

@@ -17,7 +17,7 @@ class RandomK(WorkerMemory):
 
     def __init__(self, model: nn.Module, options: Options) -> None:
         super().__init__(model, options)
-        self._k = self.top_k(1)
+        self._k = self.top_k()
 
     def chosen(self, round: int, device: torch.device) -> Tensor:
         """k steps of a random stride from a random start: all distinct, and each coordinate equally likely."""
