@@ -1,5 +1,6 @@
 import copy
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -112,6 +113,12 @@ def test_what_is_held_back_is_flushed(method):
     summer.backward(flushVs=True)
     opt.step()
     torch.testing.assert_close(flat(model), before - 0.3 * 30 * dense.gradients(before).sum(0), atol=1e-5, rtol=0)
+
+
+def test_the_manuals_example_trains(capsys):
+    page = (Path(__file__).parents[1] / "docs" / "sketchedsgd.md").read_text(encoding="utf-8")
+    exec(page.split("```python")[1].split("```")[0], {})
+    assert float(capsys.readouterr().out) < 0.01  # from about 5
 
 
 def test_the_model_is_marked_and_otherwise_unchanged():
