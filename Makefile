@@ -4,13 +4,13 @@ ARGS ?=
 
 .PHONY: run test lint gpu
 
-run: .venv/installed
+run: .venv/package
 	$(BIN)/fedsketch run $(ARGS)
 
-test: .venv/installed
-	$(BIN)/python -m pytest $(ARGS)
+test: .venv/tools
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
-lint: .venv/installed
+lint: .venv/tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -19,7 +19,11 @@ lint: .venv/installed
 gpu:
 	$(PYTHON) -m experiments.gpu $(ARGS)
 
-.venv/installed: pyproject.toml requirements-dev.txt
+.venv/package: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt --editable .
+	$(BIN)/python -m pip install --quiet --constraint requirements-dev.txt --editable '.[mpi]'
+	touch $@
+
+.venv/tools: .venv/package
+	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt
 	touch $@

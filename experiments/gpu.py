@@ -1,4 +1,4 @@
-"""Every GPU test and benchmark, in one command. Arguments go to the Fashion-MNIST run, as in `--data-dir DIR`.
+"""Every GPU test and benchmark, in one command. `--data-dir DIR` says where Fashion-MNIST is.
 
 Results go under $OUT, or else results/gpu. Neither Flower nor MPI is needed.
 """
@@ -24,6 +24,7 @@ def main() -> None:
         ["experiments.sketch_speed", f"--out={out}"],
         ["experiments.sketch_speed", f"--out={out}", "--d=124439808", "--c=2480000"],
         ["experiments.sketch_scaling", f"--out={out}"],
+        ["experiments.sketch_accuracy", f"--out={out}", *sys.argv[1:]],
         ["experiments.layer_speed", f"--out={out}"],
         ["experiments.step_speed", f"--out={out}", "--architecture", "resnet18", "bert-base", "gpt2"],
     ]

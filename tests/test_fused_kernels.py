@@ -21,7 +21,7 @@ keys, few = st.integers(0, 2**64 - 1), settings(max_examples=12)
 def interpreted():
     if torch.cuda.is_available():
         pytest.skip("the kernels run for real")
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", minversion="3.7")  # the interpreter of 3.6 cannot loop under NumPy 2.4
     return importlib.import_module("fedsketch.kernels.fused.gpu")
 
 

@@ -305,6 +305,7 @@ def test_a_plan_that_cannot_be_accounted_is_refused(change):
     ("change", "words", "against_server"),
     [
         ({}, "holds against the server", True),
+        ({}, "fixed which client holds", True),
         ({"noise": "server"}, "server is trusted", False),
         ({"repeatable_seed": 0}, "void", True),
         ({"noise": None}, "Privacy: none", False),

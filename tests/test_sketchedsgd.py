@@ -164,3 +164,14 @@ def test_a_reduced_or_non_finite_loss_is_reported():
         summer(losses(model).mean())
     with pytest.raises(FedsketchError, match="not finite"):
         summer(losses(model) * torch.nan).backward()
+
+
+def test_a_parameter_that_is_frozen_later_leaves_the_others_training():
+    model = torch.nn.Sequential(torch.nn.Linear(6, 6), torch.nn.Linear(6, 1))
+    opt = SketchedSGD(torch.optim.SGD(model.parameters(), lr=0.1), k=5)
+    summer, before = SketchedSum(opt, c=10, r=3, numWorkers=2, method="trueTopk"), model[1].weight.clone()
+    frozen = model[0].requires_grad_(False).weight.clone()
+    summer(model(torch.randn(8, 6)) ** 2).backward()
+    opt.step()
+    assert torch.equal(model[0].weight, frozen)
+    assert not torch.equal(model[1].weight, before)

@@ -1,7 +1,8 @@
 """The clients' step: sample, sketch each example, clip, sum, add worker noise, compress, encode."""
 
+import contextlib
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -18,13 +19,24 @@ from fedsketch.protocol.task import Task
 from fedsketch.protocol.wire import Kind, Message
 
 
+@contextlib.contextmanager
+def discreetly(who: str) -> Iterator[None]:
+    """For code that reads examples. An engine may carry an error to the server, and its text may depend on them."""
+    try:
+        yield
+    except Exception:
+        logging.getLogger(__name__).exception("%s failed", who)
+        raise FedsketchError(f"{who} failed, and the cause is in its own log") from None
+
+
 class Clients:
     """The clients that one process holds. They share a replica, whose weights follow the broadcasts alone."""
 
     def __init__(self, setup: Setup, task: Task, ids: Iterable[int], device: torch.device) -> None:
         self._plan, self._bits, self._task = setup.plan, setup.upload_bits, task
         self._memory: dict[int, Tensors] = {client: {} for client in ids}  # what the method keeps for each
-        self._data, self._epoch = {client: _on(device, task.client_data(client)) for client in self._memory}, 0
+        with discreetly("reading a client's data"):
+            self._data, self._epoch = {client: _on(device, task.client_data(client)) for client in self._memory}, 0
         self._last: Kind | None = None  # the last message that was accepted
         self.replica = Replica(setup.settings, task, device)
 
@@ -65,7 +77,8 @@ class Clients:
         replica, redrawn = self.replica, self._task.redrawn_data
         epoch = int(replica.round * self._plan.local_steps * self._plan.sample_rate)
         if redrawn and epoch != self._epoch:
-            self._data = {client: _on(replica.device, redrawn(client, epoch)) for client in self._memory}
+            with discreetly("reading a client's data"):
+                self._data = {client: _on(replica.device, redrawn(client, epoch)) for client in self._memory}
             self._epoch = epoch
         return [
             self._encode(Kind.UPLOAD, client, replica.method.upload(self._local_steps(client), replica.round, memory))
@@ -92,18 +105,15 @@ class Clients:
         return total
 
     def _table(self, client: int, step: int) -> Tensor:
-        """The only place that reads examples: one sample's table, with the worker's noise if it has any."""
+        """The only place that computes on examples: one sample's table, with the worker's noise if it has any."""
         replica, data = self.replica, self._data[client]
-        try:
+        with discreetly(f"client {client}"):
             batch = take(data, self._plan.sample(size_of(data), client, step).to(replica.device))
             if self._plan.clip_norm is None:
                 table = replica.method.sketch(replica.gradient(self._task.loss, [batch]), replica.round)
             else:
                 table = replica.clipper(batch, replica.method.hash_seed(replica.round)).table
             return self._plan.leave_client(table, client, step)
-        except Exception:  # an engine may carry the error to the server, and its text may depend on the batch
-            logging.getLogger(__name__).exception("client %d failed", client)
-            raise FedsketchError(f"client {client} failed, and the cause is in its own log") from None
 
     def export(self) -> Tensors:
         """All that carries over to the next message, for engines whose processes do not."""

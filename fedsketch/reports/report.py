@@ -1,4 +1,4 @@
-"""Follows a run round by round. All that it records is public or comes after the noise.
+"""Follows a run round by round. Timings apart, all that it records is public or comes after the noise.
 
 The one exception is the compressibility dashboard, which must be asked for and is stored apart.
 """

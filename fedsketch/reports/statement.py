@@ -26,7 +26,8 @@ def privacy_statement(plan: Plan, train_size: int) -> list[str]:
     paragraphs = [
         f"Privacy: this run is {guarantee} for adding or removing one training example, against anyone "
         "who sees the model or the broadcasts, other clients included.",
-        "Each client added the whole noise itself, so the same guarantee holds against the server."
+        "Each client added the whole noise itself, so the same guarantee holds against the server. "
+        "Both take as fixed which client holds each of the other examples."
         if plan.noise == "worker"
         else "The server is trusted: it saw each client's table before the noise, and the guarantee does not "
         "hold against it, or against anyone who can read the uploads.",

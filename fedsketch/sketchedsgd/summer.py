@@ -43,8 +43,9 @@ class SketchedSum:
         self.opt, self.c, self.r, self.numWorkers = opt, c, r, count("numWorkers", numWorkers, 1)
         self.method = method_name(method, trueTopk=doTrueTopk, localTopk=doLocalTopk, randomK=doRandomK)
         self._parameters = [p for group in opt.param_groups for p in group["params"] if p.requires_grad]
-        self._model = nn.ParameterList(self._parameters)
-        named = dict(self._model.named_parameters())
+        named = dict(nn.ParameterList(self._parameters).named_parameters())
+        # Methods read only shapes, from stand-ins that stay trainable if a parameter is frozen later.
+        self._model = nn.ParameterList(torch.empty_like(p, device="meta") for p in self._parameters)
         whole = whole_names(named, [], 0)
         self._size = sum(p.numel() for name, p in named.items() if name not in whole)
         self._options = Options(whole=whole)

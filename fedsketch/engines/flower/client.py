@@ -12,7 +12,7 @@ from flwr.app import ConfigRecord, Context, Message
 
 from fedsketch.engines.flower.records import unwrap, wrap
 from fedsketch.errors import FedsketchError
-from fedsketch.protocol.client import Clients
+from fedsketch.protocol.client import Clients, discreetly
 from fedsketch.protocol.replica import pick_device
 from fedsketch.protocol.setup import Setup
 from fedsketch.tasks import load_task
@@ -24,7 +24,9 @@ _load_task = functools.lru_cache(maxsize=1)(load_task)
 @functools.lru_cache(maxsize=16)
 def _clients(setup: Setup, node: int, nodes: int) -> Clients:
     settings = setup.settings
-    return Clients(setup, _load_task(settings), range(node, settings.clients, nodes), pick_device(settings.device))
+    with discreetly(f"loading the task on node {node}"):
+        task = _load_task(settings)
+    return Clients(setup, task, range(node, settings.clients, nodes), pick_device(settings.device))
 
 
 def respond(message: Message, context: Context) -> Message:
