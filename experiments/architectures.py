@@ -48,15 +48,16 @@ def _resnet(depths: tuple[int, ...], bottleneck: bool, size: int, batch: int) ->
 
 
 class _Logits(nn.Module):
-    """A Hugging Face model. Each example gets its own positions, because Opacus needs that."""
+    """A Hugging Face model. Each example gets its own positions and token types, because Opacus needs that."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, ids: Tensor) -> Tensor:
-        positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
-        return self.model(input_ids=ids, position_ids=positions).logits
+        positions = torch.arange(ids.shape[1], device=ids.device).repeat(len(ids), 1)
+        types = {"token_type_ids": torch.zeros_like(ids)} if hasattr(self.model, "bert") else {}
+        return self.model(input_ids=ids, position_ids=positions, **types).logits
 
 
 def _bert(layers: int, width: int, size: int, batch: int) -> Workload:

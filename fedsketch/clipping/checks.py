@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fedsketch.clipping.batches import Batch, LossFn, losses_of, mapped, size_of, take
-from fedsketch.clipping.recorder import Recorder, Site, Unbatchable
+from fedsketch.clipping.parts import Unbatchable
+from fedsketch.clipping.recorder import Recorder, Site
 from fedsketch.errors import FedsketchError
 
 _DRAWS = ("rand", "randn", "rand_like", "randn_like", "normal", "normal_", "uniform_", "bernoulli", "bernoulli_")

@@ -3,9 +3,6 @@
 A rule runs its function on detached parameters, so autograd never forms their gradients, and turns
 the function's input and output gradient into terms. A use that no rule takes keeps its edge to the
 real parameter. `backward` finds that edge and gives up, so no use can be missed in silence.
-
-A tensor that is computed from parameters and constants alone, such as a slice of a weight or a table
-of positions, is *derived*. Rules treat it as a parameter, and its terms are carried back to the real ones.
 """
 
 from collections import Counter
@@ -16,12 +13,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fedsketch.clipping.terms import Formed, Term
+from fedsketch.clipping.parts import Derived, Terms, Unbatchable, pull_by_autograd, real_parts
 from fedsketch.sketch.factored import FactoredSketch, Part
-from fedsketch.sketch.layout import Block
 
 Rule = Callable[..., Any]
-Terms = Iterable[tuple[Part, Term]]
 Receiver = Callable[["Site", Tensor, Sequence[Tensor]], None]
 Axes = dict[tuple[str, int], int | None]  # the batch axis at each numbered use of a parameter
 RULES: dict[Callable[..., Any], Rule] = {}
@@ -39,25 +34,10 @@ def rule(*functions: Callable[..., Any]) -> Callable[[Rule], Rule]:
     return register
 
 
-class Unbatchable(Exception):
-    """The examples cannot be told apart in one pass, so each needs a pass of its own."""
-
-
 class Site(NamedTuple):
     number: int  # its place in the trace
     name: str
     terms: Callable[..., Terms]  # called with the output gradient, then the saved tensors
-
-
-class Derived(Part):
-    """A derived tensor, in the guise of an unsketched parameter."""
-
-    def __init__(self, tensor: Tensor, sources: list[Part], pull: Callable[[Tensor], Terms]) -> None:
-        shape = tuple(tensor.shape)
-        super().__init__(Block(sources[0].block.name, shape, shape, 1, 0), 0, 0)
-        self.tensor, self.version, self.sources = tensor, tensor._version, sources
-        self.pull = pull  # from its per-example gradients to a term for each source
-        self.transpose_of: Tensor | None = None
 
 
 class _Tap(torch.autograd.Function):
@@ -128,10 +108,10 @@ class Recorder(TorchFunctionMode):
         inputs = inputs[:1] if func in _LIKE and inputs and inputs[0] is first else inputs
         if not inputs or not all(map(self.parts, inputs)):
             return
-        sources = list(dict.fromkeys(source for x in inputs for source in _real(self.parts(x))))
+        sources = list(dict.fromkeys(source for x in inputs for source in real_parts(self.parts(x))))
         for out in _tensors_in([result]):
             if out.grad_fn is not None and out.is_floating_point() and not any(out is x for x in inputs):
-                derived = self.derive(out, sources, _pull_by_autograd(out, sources, self._parameters))
+                derived = self.derive(out, sources, pull_by_autograd(out, sources, self._parameters))
                 if (
                     func in _TRANSPOSES
                     and out.dim() == 2
@@ -191,7 +171,7 @@ class Recorder(TorchFunctionMode):
         if torch._C._functorch.maybe_current_level() is not None:
             raise Unbatchable("the model uses a transform from torch.func")
         name = parts[0].block.name
-        self.uses.update(_real(parts))
+        self.uses.update(real_parts(parts))
         self.trace.append((name, out.dim(), axis, out.shape[axis] == self.size))
         if self.inputs is not None and x is not None:
             self.inputs.append((name, x.detach().transpose(0, axis).reshape(self.size, -1)[[0, -1]]))
@@ -215,44 +195,6 @@ class Recorder(TorchFunctionMode):
         for name, gradient in zip(self._parameters, loose, strict=True):
             if gradient is not None:
                 raise Unbatchable(f"no rule covers a use of {name!r}")
-
-
-def _real(parts: Iterable[Part]) -> Iterator[Part]:
-    for part in parts:
-        yield from part.sources if isinstance(part, Derived) else [part]
-
-
-def real_terms(terms: Terms) -> Terms:
-    """Carries the terms of derived tensors back to the parameters that they came from."""
-    for part, term in terms:
-        if isinstance(part, Derived):
-            if part.version != part.tensor._version:
-                raise Unbatchable(f"a tensor made from {part.block.name!r} is changed after its use")
-            yield from part.pull(term.formed().values.view(term.size, *part.block.shape))
-        else:
-            yield part, term
-
-
-def _pull_by_autograd(
-    tensor: Tensor, sources: list[Part], parameters: Mapping[str, Tensor]
-) -> Callable[[Tensor], Terms]:
-    def pull(gradients: Tensor) -> Terms:
-        names = list(dict.fromkeys(part.block.name for part in sources))
-        found = torch.autograd.grad(
-            tensor, [parameters[name] for name in names], gradients.to(tensor.dtype),
-            retain_graph=True, allow_unused=True, is_grads_batched=True,
-        )  # fmt: skip
-        for name, pulled in zip(names, found, strict=True):
-            if pulled is not None:
-                yield from formed_terms([part for part in sources if part.block.name == name], pulled)
-
-    return pull
-
-
-def formed_terms(parts: list[Part], gradients: Tensor) -> Terms:
-    """Terms from a parameter's per-example gradients."""
-    for part in parts:
-        yield part, Formed(part.sketch(gradients.reshape(len(gradients), *part.block.shape)))
 
 
 def as_multiplied(x: Tensor) -> Tensor:

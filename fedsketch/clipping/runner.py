@@ -15,7 +15,8 @@ from fedsketch.clipping.batches import Batch, LossFn, losses_of, mapped, size_of
 from fedsketch.clipping.layers.custom import hooks, watched_modules
 from fedsketch.clipping.memory import SavedBytes
 from fedsketch.clipping.model import refuse_mixing_modules, trainable
-from fedsketch.clipping.recorder import Axes, Recorder, Site, Unbatchable, formed_terms, real_terms
+from fedsketch.clipping.parts import Unbatchable, formed_terms, real_terms
+from fedsketch.clipping.recorder import Axes, Recorder, Site
 from fedsketch.clipping.terms import Term
 from fedsketch.errors import FedsketchError
 from fedsketch.sketch.factored import FactoredSketch, Part

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedsketch.clipping.recorder import Recorder, Terms, formed_terms, rule
+from fedsketch.clipping.parts import Terms, formed_terms
+from fedsketch.clipping.recorder import Recorder, rule
 from fedsketch.kernels.fused.reference import wide
 
 

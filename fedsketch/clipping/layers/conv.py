@@ -6,7 +6,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedsketch.clipping.recorder import Derived, Recorder, Terms, as_multiplied, formed_terms, rule
+from fedsketch.clipping.parts import Derived, Terms, formed_terms
+from fedsketch.clipping.recorder import Recorder, as_multiplied, rule
 from fedsketch.clipping.windows import Windows
 from fedsketch.kernels.fused import Geometry
 from fedsketch.kernels.fused.reference import wide

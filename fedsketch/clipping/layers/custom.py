@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fedsketch.clipping.layers.recurrent import note_packing
-from fedsketch.clipping.recorder import Recorder, Terms, Unbatchable, formed_terms
+from fedsketch.clipping.parts import Terms, Unbatchable, formed_terms
+from fedsketch.clipping.recorder import Recorder
 from fedsketch.errors import FedsketchError
 
 ModuleRule = Callable[[Any, tuple, Tensor], Mapping[str, Tensor]]

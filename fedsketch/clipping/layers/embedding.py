@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedsketch.clipping.recorder import Derived, Recorder, Terms, rule
+from fedsketch.clipping.parts import Derived, Terms
+from fedsketch.clipping.recorder import Recorder, rule
 from fedsketch.clipping.terms import Lookup
 from fedsketch.errors import FedsketchError
 

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedsketch.clipping.recorder import Derived, Recorder, Terms, as_multiplied, formed_terms, rule
+from fedsketch.clipping.parts import Derived, Terms, formed_terms
+from fedsketch.clipping.recorder import Recorder, as_multiplied, rule
 from fedsketch.clipping.terms import Outer
 from fedsketch.kernels.fused.reference import wide
 from fedsketch.sketch.factored import Part

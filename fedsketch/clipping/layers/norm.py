@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedsketch.clipping.recorder import Recorder, Terms, formed_terms, rule
+from fedsketch.clipping.parts import Terms, formed_terms
+from fedsketch.clipping.recorder import Recorder, rule
 from fedsketch.errors import FedsketchError
 from fedsketch.kernels import fused
 from fedsketch.kernels.fused.reference import wide

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from fedsketch.clipping.layers.linear import linear_terms
-from fedsketch.clipping.recorder import Recorder, Terms, rule
+from fedsketch.clipping.parts import Terms
+from fedsketch.clipping.recorder import Recorder, rule
 
 State = tuple[Tensor, ...]
 
