@@ -228,6 +228,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one():
         (b"epsilon = 0,5", "line 1"),
         (b"epsilon = true", "true or false"),
         (b"batch-size = 1\nbatch_size = 2", "given twice"),
+        (b"", "holds no settings"),
         (b"format = 2", "format 2"),
         ("rounds = 3".encode("utf-16"), "not UTF-8"),
     ],

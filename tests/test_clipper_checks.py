@@ -138,6 +138,7 @@ def test_mixing_that_only_a_late_example_shows_is_refused():
         Clipper(nn.Linear(4, 4), loss, 1.0)((torch.randn(20, 4), (torch.arange(20) == 13).float()))
 
 
+@pytest.mark.filterwarnings("ignore:.*pass of its own")
 @pytest.mark.parametrize("size", [1, 6])
 def test_state_that_a_forward_pass_updates_is_refused_and_put_back(size):
     model = Wired(lambda m, x: m.a(x - m.centre.lerp_(x.mean(0), 0.1)), a=nn.Linear(4, 4))

@@ -166,6 +166,8 @@ def read_file(path: Path) -> dict[str, Any]:
         raise FedsketchError(f"{path} is not UTF-8 text: save it as UTF-8") from None
     except (OSError, tomllib.TOMLDecodeError) as error:
         raise FedsketchError(f"cannot read the settings in {path}: {error}") from None
+    if not values:
+        raise FedsketchError(f"{path} holds no settings")
     version = values.pop("format", FORMAT)
     if version != FORMAT:
         raise FedsketchError(f"{path} is in settings format {version!r}, and this release reads format {FORMAT}")
