@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fedsketch.clipping.terms import Formed, Lookup, Outer, Term, rounding_slack
-from fedsketch.kernels.fused.reference import wide
+from fedsketch.kernels.reference import wide
 
 
 class TiedEmbedding(Term):

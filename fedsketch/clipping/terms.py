@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from fedsketch.kernels import RotatedHash, fused
-from fedsketch.kernels.fused.reference import cleaned, folded, wide
+from fedsketch.kernels.fused.reference import cleaned, folded
+from fedsketch.kernels.reference import wide
 
 _TILE = 1 << 21  # values formed at a time on the CPU only to be measured: they stay in cache
 _GPU_TILE = 1 << 27

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from fedsketch.clipping.terms import Formed, Outer, Product
 from fedsketch.kernels import RotatedHash, fused
-from fedsketch.kernels.fused.reference import cleaned, folded, wide
+from fedsketch.kernels.fused.reference import cleaned, folded
+from fedsketch.kernels.reference import wide
 
 _FEW_POSITIONS = 16
 

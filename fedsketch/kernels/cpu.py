@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fedsketch.kernels import cpu_loops
 from fedsketch.kernels.hashing import RotatedHash
+from fedsketch.kernels.reference import wide
 
 NAME = "cpu"
 
@@ -18,10 +19,6 @@ def use_torch_threads() -> int:
     if torch.get_num_threads() != wanted:  # starting Numba's pool resets the OpenMP count that torch shares
         torch.set_num_threads(wanted)
     return threads
-
-
-def _wide(x: Tensor) -> Tensor:
-    return x if x.dtype == torch.float64 else x.float()
 
 
 def accumulate(table: Tensor, vector: Tensor, hash: RotatedHash) -> None:
@@ -37,7 +34,7 @@ def unsketch(table: Tensor, hash: RotatedHash) -> Tensor:
 
 
 def fold(x: Tensor, hash: RotatedHash) -> Tensor:
-    x = _wide(x)
+    x = wide(x)
     y = x.new_empty(len(x), hash.columns, x.shape[2])
     cpu_loops.fold(x.numpy(), y.numpy(), np.uint64(hash.key), use_torch_threads())
     return y

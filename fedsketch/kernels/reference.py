@@ -9,6 +9,11 @@ NAME = "reference"
 _BLOCK = 1 << 22
 
 
+def wide(x: Tensor) -> Tensor:
+    """Norms and sums are at least float32, whatever precision the model runs in."""
+    return x if x.dtype in (torch.float32, torch.float64) else x.float()
+
+
 def accumulate(table: Tensor, vector: Tensor, hash: RotatedHash) -> None:
     for row in range(hash.rows):
         table[row] += fold(vector.view(1, -1, 1), hash, row).flatten()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fedsketch.clipping.parts import Terms, formed_terms
 from fedsketch.clipping.recorder import Recorder, rule
-from fedsketch.kernels.fused.reference import wide
+from fedsketch.kernels.reference import wide
 
 
 def _spread(recorder: Recorder, weight: Tensor, shape: list[int], axis: int, x: Tensor | None) -> Tensor:

@@ -10,7 +10,7 @@ from fedsketch.clipping.parts import Derived, Terms, formed_terms
 from fedsketch.clipping.recorder import Recorder, as_multiplied, rule
 from fedsketch.clipping.windows import Windows
 from fedsketch.kernels.fused import Geometry
-from fedsketch.kernels.fused.reference import wide
+from fedsketch.kernels.reference import wide
 
 _TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
 _OPTIONS = {

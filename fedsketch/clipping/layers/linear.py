@@ -10,7 +10,7 @@ from torch import Tensor
 from fedsketch.clipping.parts import Derived, Terms, formed_terms
 from fedsketch.clipping.recorder import Recorder, as_multiplied, rule
 from fedsketch.clipping.terms import Outer
-from fedsketch.kernels.fused.reference import wide
+from fedsketch.kernels.reference import wide
 from fedsketch.sketch.factored import Part
 
 

@@ -12,7 +12,7 @@ from fedsketch.clipping.parts import Terms, formed_terms
 from fedsketch.clipping.recorder import Recorder, rule
 from fedsketch.errors import FedsketchError
 from fedsketch.kernels import fused
-from fedsketch.kernels.fused.reference import wide
+from fedsketch.kernels.reference import wide
 
 
 def _for_native(x: Tensor, *parameters: Any) -> list[Any]:

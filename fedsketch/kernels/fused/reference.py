@@ -8,13 +8,9 @@ from torch import Tensor
 
 from fedsketch.kernels import RotatedHash, fold
 from fedsketch.kernels.fused.geometry import Geometry
+from fedsketch.kernels.reference import wide
 
 Tables = tuple[Tensor, Tensor | None]
-
-
-def wide(x: Tensor) -> Tensor:
-    """Norms and sums are at least float32, whatever precision the model runs in."""
-    return x if x.dtype in (torch.float32, torch.float64) else x.float()
 
 
 def folded(x: Tensor, hash: RotatedHash | None, dim: int) -> Tensor:
