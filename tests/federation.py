@@ -32,11 +32,12 @@ def toy_task(seed=0):
         client_data=lambda client: (x[client], y[client]),
         test_data=(x[3], y[3]),
         train_size=30,
+        clients=3,
     )
 
 
 def federation_on(task, device="cpu", **values):
-    settings, device = resolve(parse({"clients": 3, **values}), task.train_size), torch.device(device)
+    settings, device = resolve(parse({"clients": 3, "model": "mlp", **values}), task.train_size), torch.device(device)
     plan = make_plan(settings, task.train_size)
     setup = Setup(with_learning_rate(settings, plan), plan)
     return Server(setup, task, device), Clients(setup, task, range(settings.clients), device)

@@ -30,7 +30,7 @@ def prepare(settings: Settings, engine: str) -> Job:
         raise FedsketchError("compressibility reads every client's examples, so it needs the local engine")
     device = pick_device(settings.device)
     task = load_task(settings)
-    settings = resolve(settings.model_copy(update={"engine": engine}), task.train_size)
+    settings = resolve(settings.model_copy(update={"engine": engine, "clients": task.clients, "model": task.model}), task.train_size)
     plan = make_plan(settings, task.train_size)
     return Job(task, Server(Setup(with_learning_rate(settings, plan), plan), task, device))
 

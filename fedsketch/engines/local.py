@@ -7,4 +7,4 @@ from fedsketch.protocol.settings import Settings
 
 def run(settings: Settings) -> None:
     job = prepare(settings, "local")
-    drive(job, Clients(job.server.setup, job.task, range(settings.clients), job.server.replica.device).handle)
+    drive(job, Clients(job.server.setup, job.task, range(job.task.clients), job.server.replica.device).handle)

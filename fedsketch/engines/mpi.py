@@ -116,7 +116,7 @@ def _abort(world: "Intracomm", error: BaseException) -> NoReturn:
 
 
 def run(settings: Settings) -> None:
-    world = _mpi().COMM_WORLD
+    world, settings = _mpi().COMM_WORLD, settings.model_copy(update={"clients": settings.clients or 8})
     rank, ranks, refusal = world.Get_rank(), world.Get_size(), None
     try:
         local_rank = _share_machine(world)

@@ -13,6 +13,7 @@ from pydantic import Field
 from fedsketch.errors import FedsketchError
 
 FORMAT = 1
+PATHS = ("data_dir", "test_data", "schema_file", "out")
 _PRIVACY_CHOICE = ("privacy", "epsilon", "noise_multiplier")
 _Method = Literal[
     "fresh", "fetchsgd", "none", "true-topk", "sketched-sgd", "tophcs", "local-topk", "pkk", "random-k", "signum",
@@ -25,11 +26,17 @@ class Settings(pydantic.BaseModel):
 
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    task: Literal["digits", "fashion-mnist"] = Field("digits", description="the data set")
-    model: Literal["mlp", "cnn", "cnn-wide"] = Field("mlp", description="the network")
-    data_dir: Path | None = Field(None, description="the folder that holds the task's files")
-    clients: int = Field(8, ge=1, description="how many clients share the training data")
-    partition: Literal["iid", "dirichlet", "classes"] = Field("iid", description="how they share it")
+    task: str = Field("digits", description="a built-in task, csv, images, text, or package.module:function")
+    model: str | None = Field(None, description="the network; the task's first by default")
+    lora_rank: int | None = Field(None, ge=1, description="for a pretrained model: train adapters of this rank")
+    data_dir: Path | None = Field(None, description="the folder or file that holds the task's data")
+    test_data: Path | None = Field(None, description="for your own files: the server's test set, which is public")
+    label: str | None = Field(None, description="for csv: the column to predict")
+    client_column: str | None = Field(None, description="for csv: the column that names each row's client")
+    schema_file: Path | None = Field(None, description="for csv and images: ranges and categories, or public rows")
+    examples: int | None = Field(None, ge=1, description="the declared number of training examples, over all clients")
+    clients: int | None = Field(None, ge=1, le=10**8, description="how many clients; 8 unless the data says")
+    partition: str = Field("iid", description="iid, dirichlet, classes, or package.module:function")
     dirichlet_alpha: float = Field(0.5, gt=0, description="for dirichlet: smaller is more uneven")
     classes_per_client: int = Field(2, ge=1, description="for classes: how many each client holds")
     redraw_partition: bool = Field(False, description="share the data out anew in each epoch")
@@ -75,9 +82,9 @@ class Settings(pydantic.BaseModel):
         name = str(info.field_name)
         if isinstance(value, bool) and not is_switch(name):
             raise ValueError("input should not be true or false")
-        if isinstance(value, str) and name in ("data_dir", "out"):
+        if isinstance(value, str) and name in PATHS:
             if not value.strip():
-                raise ValueError("input should be a folder")
+                raise ValueError("input should be a path")
             return Path(value).expanduser()
         if name == "unsketched" and value is not None:
             patterns = value.split(",") if isinstance(value, str) else value
@@ -86,7 +93,10 @@ class Settings(pydantic.BaseModel):
             return ",".join(pattern.strip() for pattern in patterns) or None
         if name == "bits" and isinstance(value, str) and value.strip().isdecimal():
             return int(value)
-        return value.strip().lower() if isinstance(value, str) else value
+        if not isinstance(value, str):
+            return value
+        names_code_or_data = name in ("label", "client_column") or ":" in value or "/" in value
+        return value.strip() if names_code_or_data and name != "device" else value.strip().lower()
 
     @pydantic.model_validator(mode="after")
     def _agree(self) -> Self:
@@ -111,7 +121,7 @@ class Settings(pydantic.BaseModel):
 
 
 def spelled(name: str) -> str:
-    return name.replace("_", "-")
+    return "schema" if name == "schema_file" else name.replace("_", "-")  # pydantic has taken the name `schema`
 
 
 def is_switch(name: str) -> bool:
@@ -134,6 +144,7 @@ def _named(values: Mapping[str, Any]) -> dict[str, Any]:
     named: dict[str, Any] = {}
     for key, value in values.items():
         name = key.strip().lower().replace("-", "_")
+        name = "schema_file" if name == "schema" else name
         if name in ("no_privacy", "no_error_feedback") and isinstance(value, bool):
             name, value = name.removeprefix("no_"), not value
         if name not in Settings.model_fields:

@@ -25,9 +25,13 @@ def score(model: nn.Module, batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
 
 
 def load_task(settings: Settings) -> Task:
+    if settings.task not in _DATA:
+        raise FedsketchError(f"there is no task {settings.task}: use {', '.join(_DATA)}")
     source, builders = _DATA[settings.task], models.BUILDERS[settings.task]
-    if settings.model not in builders:
-        raise FedsketchError(f"task {settings.task} has no model {settings.model}: use {', '.join(builders)}")
+    model, clients = settings.model or next(iter(builders)), settings.clients or 8
+    if model not in builders:
+        raise FedsketchError(f"task {settings.task} has no model {model}: use {', '.join(builders)}")
+    settings = settings.model_copy(update={"clients": clients})
     (images, labels), (test_images, test_labels) = source.load(settings.data_dir)
     shares = functools.lru_cache(maxsize=1)(functools.partial(partition, labels, settings))
     shares(0)  # a partition that cannot be drawn is refused now
@@ -40,11 +44,13 @@ def load_task(settings: Settings) -> Task:
         return examples(images[share], labels[share])
 
     return Task(
-        build_model=builders[settings.model],
+        build_model=builders[model],
         loss=cross_entropy,
         score=score,
         client_data=client_data,
         test_data=examples(test_images, test_labels),
         train_size=len(labels),
+        clients=clients,
+        model=model,
         redrawn_data=client_data if settings.redraw_partition else None,
     )

@@ -12,6 +12,7 @@ from fedsketch.protocol.settings import Settings
 
 def partition(labels: np.ndarray, settings: Settings, epoch: int = 0) -> list[np.ndarray]:
     """The indices of each client's examples. An uneven partition may leave a client with none."""
+    assert settings.clients is not None
     clients, random = settings.clients, np.random.RandomState([settings.seed, epoch] if epoch else settings.seed)
     if clients > len(labels):
         raise FedsketchError(f"{clients} clients are more than the {len(labels)} training examples")
