@@ -1,0 +1,5 @@
+"""Local training for a cohort of clients, each from the same weights."""
+
+from fedsketch.clipping.cohort.training import LocalTraining
+
+__all__ = ["LocalTraining"]

@@ -1,0 +1,27 @@
+"""Which examples a client uses at each step."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Schedule:
+    steps: int
+    batch_size: int | None
+    microbatch: int  # the most examples of one client in a pass
+
+    def width(self, size: int) -> int:
+        """The examples in each minibatch of a client that has `size`."""
+        return min(size, self.batch_size or size)
+
+    def minibatches(self, seed: int, size: int) -> Tensor:
+        """(steps, width) indices. Each epoch is a new shuffle, less what would not fill a minibatch."""
+        width = self.width(size)
+        if width == size:
+            return torch.arange(size).expand(self.steps, size)
+        random, each = np.random.default_rng(seed % 2**64), size // width
+        epochs = [random.permutation(size)[: each * width] for _ in range(0, self.steps, each)]
+        return torch.from_numpy(np.concatenate(epochs)).view(-1, width)[: self.steps]
