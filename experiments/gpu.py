@@ -25,6 +25,7 @@ def main() -> None:
         ["experiments.sketch_speed", f"--out={out}", "--d=124439808", "--c=2480000"],
         ["experiments.sketch_scaling", f"--out={out}"],
         ["experiments.sketch_accuracy", f"--out={out}", *sys.argv[1:]],
+        ["experiments.noise_speed", f"--out={out}"],
         ["experiments.layer_speed", f"--out={out}"],
         ["experiments.step_speed", f"--out={out}", "--architecture", "resnet18", "bert-base", "gpt2"],
     ]

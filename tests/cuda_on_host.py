@@ -11,7 +11,7 @@ import tempfile
 
 import numpy as np
 
-from fedsketch.kernels.cuda_source import SOURCE
+from fedsketch.kernels import cuda_source, noise_cuda
 
 PRELUDE = r"""
 #include <cmath>
@@ -27,6 +27,8 @@ static unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) {
   return ((unsigned long long)high << 32 | low) >> (by & 31);
 }
 #define __ffs __builtin_ffs
+static void host_sincospi(long double x, double* s, double* c) { *s = sinl(x * M_PIl), *c = cosl(x * M_PIl); }
+#define sincospi host_sincospi
 template <class T> T atomicAdd(T* at, T more) { T old = *at; *at += more; return old; }
 static float host_half_to_float(unsigned short x) {
   int exponent = x >> 10 & 31, fraction = x & 1023;
@@ -49,12 +51,16 @@ template <class... A> int run(void (*f)(A...), unsigned x, unsigned y, unsigned 
 }
 #define EXPORT(f) extern "C" int run_##f(unsigned x, unsigned y, unsigned b, const u64* a, int n) { \
   return run(f, x, y, b, a, n); }
-EXPORT(accumulate) EXPORT(unsketch) EXPORT(fold) EXPORT(unfold) EXPORT(medians) EXPORT(mark) EXPORT(above)
 """
+KERNELS = {
+    cuda_source.SOURCE: ("accumulate", "unsketch", "fold", "unfold", "medians", "mark", "above"),
+    noise_cuda.SOURCE: ("blocks", "add_noise"),
+}
 
 
 @functools.cache
-def _library(options):
+def _library(source, options):
+    exports = "".join(f"EXPORT({name})" for name in KERNELS[source])
     with tempfile.TemporaryDirectory() as folder:
         command = [
             "g++",
@@ -68,11 +74,12 @@ def _library(options):
             "-o",
             f"{folder}/k.so",
         ]
-        subprocess.run(command, input=PRELUDE + SOURCE + LAUNCHER, text=True, check=True)
+        subprocess.run(command, input=PRELUDE + source + LAUNCHER + exports, text=True, check=True)
         return ctypes.CDLL(f"{folder}/k.so")
 
 
 def start(name, options, grid, args, device):
-    """Stands in for `fedsketch.kernels.cuda._start`."""
+    """Stands in for `_start` in `fedsketch.kernels.cuda` and `noise_cuda`."""
+    source = next(source for source, names in KERNELS.items() if name in names)
     packed = b"".join(np.asarray(arg).tobytes() for arg in args)
-    assert getattr(_library(options), f"run_{name}")(*grid, 256, packed, len(args)) == 0, "wrong arguments"
+    assert getattr(_library(source, options), f"run_{name}")(*grid, 256, packed, len(args)) == 0, "wrong arguments"

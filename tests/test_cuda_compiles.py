@@ -6,7 +6,7 @@ from importlib import metadata
 import pytest
 import torch
 
-from fedsketch.kernels import cuda
+from fedsketch.kernels import cuda, noise_cuda
 from fedsketch.kernels.cuda_source import SOURCE
 
 
@@ -44,6 +44,15 @@ def machine_code(nvrtc, source, options):
 def test_every_kernel_compiles(nvrtc, architecture, dtype, rows):
     code = machine_code(nvrtc, SOURCE, [f"-arch={architecture}", *cuda.options(dtype, rows)])
     for name in ("accumulate", "unsketch", "fold", "unfold", "medians", "mark", "above"):
+        assert f".text.{name}\0".encode() in code
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_noise_kernels_compile_and_stay_in_registers(nvrtc, architecture, dtype):
+    strict = [f"--ptxas-options=--{x}" for x in ("warn-on-local-memory-usage", "warn-on-spills", "warning-as-error")]
+    code = machine_code(nvrtc, noise_cuda.SOURCE, [f"-arch={architecture}", *strict, *noise_cuda.options(dtype)])
+    for name in ("blocks", "add_noise"):
         assert f".text.{name}\0".encode() in code
 
 

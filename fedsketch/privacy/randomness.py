@@ -6,14 +6,13 @@ import secrets
 
 import numpy as np
 import torch
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from torch import Tensor
 
+from fedsketch.errors import FedsketchError
+from fedsketch.kernels import noise
+from fedsketch.kernels.noise_stream import keystream
 
-def keystream(key: bytes, count: int) -> np.ndarray:
-    """The first `count` 64-bit words of ChaCha20 under `key`, with a zero nonce."""
-    stream = Cipher(algorithms.ChaCha20(key, bytes(16)), mode=None).encryptor()
-    return np.frombuffer(stream.update(bytes(8 * count)), "<u8")
+__all__ = ["Source", "add_noise", "keystream"]
 
 
 class Source:
@@ -27,21 +26,28 @@ class Source:
     def __init__(self, label: str | None = None) -> None:
         self._label = label
 
-    def _words(self, count: int) -> np.ndarray:
-        secret = self._label is None
-        return keystream(
-            secrets.token_bytes(32) if secret else hashlib.sha256(str(self._label).encode()).digest(), count
-        )
+    def key(self) -> bytes:
+        """32 bytes: new at every call, or the label's hash."""
+        return secrets.token_bytes(32) if self._label is None else hashlib.sha256(self._label.encode()).digest()
 
     def poisson_sample(self, size: int, rate: float) -> Tensor:
         """The indices of a sample that holds each example independently, with probability at most `rate`."""
         if rate >= 1:
             return torch.arange(size)
-        return torch.from_numpy(np.flatnonzero(self._words(size) < np.uint64(int(rate * 2**64))))
+        return torch.from_numpy(np.flatnonzero(keystream(self.key(), size) < np.uint64(int(rate * 2**64))))
 
-    def normal(self, count: int) -> Tensor:
-        """Standard Gaussians in float64, by Box-Muller from 64-bit words. The tails end at 9.49 deviations."""
-        pairs = (count + 1) // 2
-        uniform = torch.from_numpy(self._words(2 * pairs).astype(np.float64)).add_(0.5).mul_(2.0**-64)
-        radius, angle = uniform[:pairs].log_().mul_(-2).sqrt_(), uniform[pairs:].mul_(2 * math.pi)
-        return torch.cat([radius * angle.cos(), radius * angle.sin()])[:count]
+    def normal(self, count: int, device: torch.device | str = "cpu") -> Tensor:
+        """Standard Gaussians in float64, by Box-Muller. The tails end at 10.26 deviations."""
+        return noise.normal(self.key(), count, torch.device(device))
+
+
+def add_noise(table: Tensor, deviation: float, source: Source) -> Tensor:
+    """A new tensor like `table`, with Gaussian noise on every cell.
+
+    Adding in float64 and rounding once hides the low bits that attacks on floating-point noise read.
+    """
+    if not table.is_floating_point():
+        raise FedsketchError(f"noise is added to a floating-point table, not to one of {table.dtype}")
+    if not 0 <= deviation < math.inf:
+        raise FedsketchError(f"the noise's deviation must be finite and at least 0, not {deviation}")
+    return noise.noised(table, float(deviation), source.key())
