@@ -7,8 +7,10 @@ from fedsketch.errors import FedsketchError
 
 if TYPE_CHECKING:
     from fedsketch.clipping import Clipper, register_rule, replace_batch_norm
+    from fedsketch.protocol.task import Task
+    from fedsketch.tasks import named_task as load_task
 
-__all__ = ["Clipper", "FedsketchError", "register_rule", "replace_batch_norm"]
+__all__ = ["Clipper", "FedsketchError", "Task", "load_task", "register_rule", "replace_batch_norm"]
 __version__ = "0.1.0"
 
 
@@ -16,6 +18,10 @@ def __getattr__(name: str) -> Any:
     # Torch loads on first use, so that the command can reject a bad setting at once.
     if name == "sketch":
         return import_module("fedsketch.sketch")
+    if name == "Task":
+        return import_module("fedsketch.protocol.task").Task
+    if name == "load_task":
+        return import_module("fedsketch.tasks").named_task
     if name in __all__:
         return getattr(import_module("fedsketch.clipping"), name)
     raise AttributeError(f"module 'fedsketch' has no attribute {name!r}")

@@ -33,7 +33,7 @@ def test_every_example_has_exactly_one_client(kind, clients, seed, alpha, each, 
     }
     shares = partition(LABELS, parse(values), epoch)
     assert len(shares) == clients
-    assert sorted(np.concatenate(shares)) == list(range(2000))
+    assert sorted(np.concatenate(list(shares))) == list(range(2000))
     if kind == "classes":
         assert {len(set(LABELS[share])) for share in shares} == {each}
 

@@ -1,6 +1,6 @@
 """The built-in tasks: data, partitions, models and default settings. Private."""
 
-from fedsketch.tasks.classification import load_task
 from fedsketch.tasks.defaults import resolve, with_learning_rate
+from fedsketch.tasks.registry import load_task, named_task
 
-__all__ = ["load_task", "resolve", "with_learning_rate"]
+__all__ = ["load_task", "named_task", "resolve", "with_learning_rate"]

@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fedsketch.errors import FedsketchError
-from fedsketch.protocol.settings import Settings
 from fedsketch.protocol.task import Task
 from fedsketch.tasks import digits, fashion_mnist, models
 from fedsketch.tasks.partitions import partition
+from fedsketch.tasks.request import DEFAULT_CLIENTS, Request
 
-_DATA = {"digits": digits, "fashion-mnist": fashion_mnist}
+# Each module has `load` and `scale`, and its networks are in `models.BUILDERS`.
+DATA_SETS = {"digits": digits, "fashion-mnist": fashion_mnist}
 
 
 def cross_entropy(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
@@ -24,15 +24,13 @@ def score(model: nn.Module, batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
     return {"accuracy": logits.argmax(1) == labels, "loss": F.cross_entropy(logits, labels, reduction="none")}
 
 
-def load_task(settings: Settings) -> Task:
-    if settings.task not in _DATA:
-        raise FedsketchError(f"there is no task {settings.task}: use {', '.join(_DATA)}")
-    source, builders = _DATA[settings.task], models.BUILDERS[settings.task]
-    model, clients = settings.model or next(iter(builders)), settings.clients or 8
-    if model not in builders:
-        raise FedsketchError(f"task {settings.task} has no model {model}: use {', '.join(builders)}")
+def load(request: Request) -> Task:
+    settings = request.settings
+    source, builders = DATA_SETS[settings.task], models.BUILDERS[settings.task]
+    model, clients = request.model(builders), settings.clients or DEFAULT_CLIENTS
     settings = settings.model_copy(update={"clients": clients})
     (images, labels), (test_images, test_labels) = source.load(settings.data_dir)
+    request.require_examples(len(labels))
     shares = functools.lru_cache(maxsize=1)(functools.partial(partition, labels, settings))
     shares(0)  # a partition that cannot be drawn is refused now
 
@@ -48,9 +46,10 @@ def load_task(settings: Settings) -> Task:
         loss=cross_entropy,
         score=score,
         client_data=client_data,
-        test_data=examples(test_images, test_labels),
+        test_data=None if request.node else examples(test_images, test_labels),
         train_size=len(labels),
         clients=clients,
         model=model,
         redrawn_data=client_data if settings.redraw_partition else None,
+        client_name=lambda _: settings.task,  # examples change clients from run to run
     )

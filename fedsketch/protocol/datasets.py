@@ -1,0 +1,113 @@
+"""Reads torch and Hugging Face data sets into batches, one client at a time."""
+
+from collections.abc import Mapping, Sequence, Sized
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+
+from fedsketch.clipping.batches import Batch, take
+from fedsketch.errors import FedsketchError
+
+_TARGETS = ("label", "labels", "target")
+
+
+def split(batch: Batch) -> tuple[tuple[Tensor, ...], dict[str, Tensor], Tensor]:
+    """The model's arguments by position and by name, and the targets."""
+    if not isinstance(batch, Mapping):
+        return tuple(batch[:-1]), {}, batch[-1]
+    inputs = {key: x for key, x in batch.items() if key not in _TARGETS}
+    (targets,) = (batch[key] for key in _TARGETS if key in batch)
+    return (tuple(inputs.values()), {}, targets) if len(inputs) == 1 else ((), inputs, targets)
+
+
+def _length(dataset: Any, who: str) -> int:
+    if isinstance(dataset, DataLoader):
+        raise FedsketchError(f"{who} is a DataLoader: pass its .dataset, since fedsketch draws the batches itself")
+    if isinstance(dataset, Tensor | np.ndarray | IterableDataset | Mapping | str) or not isinstance(dataset, Sized):
+        raise FedsketchError(
+            f"{who} must be a data set with a length, such as TensorDataset(inputs, targets), "
+            f"not a {type(dataset).__name__}"
+        )
+    return len(dataset)
+
+
+def _stacked(values: Sequence[Any], what: str) -> Tensor:
+    first = values[0]
+    if not isinstance(first, Tensor | np.ndarray | np.number | np.bool_ | list | tuple | int | float):
+        raise FedsketchError(f"{what} holds a {type(first).__name__}: give the data set a transform that makes tensors")
+    try:
+        if isinstance(first, Tensor):
+            return torch.stack(list(values)).detach()
+        stack = torch.as_tensor(np.array(values))
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise FedsketchError(f"{what} must hold numbers, in the same shape for each example: {error}") from None
+    return stack.float() if stack.is_floating_point() else stack
+
+
+def _whole_tensors(dataset: Any) -> tuple[Tensor, ...] | None:
+    """A short cut past the loop over examples."""
+    if type(dataset) is Subset and (tensors := _whole_tensors(dataset.dataset)):
+        return take(tensors, torch.as_tensor(dataset.indices, dtype=torch.int64))
+    return dataset.tensors if type(dataset) is TensorDataset and len(dataset.tensors) > 1 else None
+
+
+def read(dataset: Any, who: str) -> Batch | None:
+    """All the examples, or None if there are none."""
+    size = _length(dataset, who)
+    if size == 0:
+        return None
+    if tensors := _whole_tensors(dataset):
+        return tensors
+    items = [dataset[i] for i in range(size)]
+    first = items[0]
+    if isinstance(first, Mapping):
+        if len(first) < 2 or sum(key in first for key in _TARGETS) != 1:
+            raise FedsketchError(f"{who} needs inputs and one of the columns {_TARGETS}, but has {tuple(first)}")
+        return {key: _stacked([item[key] for item in items], f"column {key!r} of {who}") for key in first}
+    if not all(isinstance(item, tuple | list) and len(item) == len(first) > 1 for item in items):
+        raise FedsketchError(f"each example of {who} must be (input, target), or a dict with a 'label'")
+    return tuple(_stacked(values, f"field {i} of {who}") for i, values in enumerate(zip(*items, strict=True)))
+
+
+class ClientDatasets:
+    """Keeps no examples. A sequence or a mapping that makes its data sets on demand stays lazy."""
+
+    def __init__(self, datasets: Sequence[Any] | Mapping[str, Any], sample: Batch | None) -> None:
+        if isinstance(datasets, Dataset | DataLoader) or not isinstance(datasets, Sized):
+            raise FedsketchError(
+                f"client_datasets must be a list or a dict with a data set for each client, "
+                f"not a {type(datasets).__name__}"
+            )
+        self._datasets: Any = datasets
+        # Sorted, so that processes that list the clients in different orders still number them alike.
+        self._keys: Sequence[Any] = sorted(datasets, key=str) if isinstance(datasets, Mapping) else range(len(datasets))
+        self._nothing = None if sample is None else take(sample, [])
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def name(self, client: int) -> str:
+        """A position says nothing of whose examples these are, so unnamed clients share a name."""
+        return "unnamed" if isinstance(self._keys, range) else str(self._keys[client])
+
+    def examples(self) -> int:
+        return sum(_length(self._datasets[key], f"client {key}") for key in self._keys)
+
+    def data(self, client: int) -> Batch:
+        batch = self._read(self._keys[client])
+        if batch is not None:
+            if self._nothing is None:
+                self._nothing = take(batch, [])
+            return batch
+        if self._nothing is None:  # an empty batch still has shapes
+            other = next(filter(None, map(self._read, self._keys)), None)
+            if other is None:
+                raise FedsketchError("every client's data set is empty")
+            self._nothing = take(other, [])
+        return self._nothing
+
+    def _read(self, key: Any) -> Batch | None:
+        return read(self._datasets[key], f"client {key}")

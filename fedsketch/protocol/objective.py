@@ -1,0 +1,130 @@
+"""Evaluates an ordinary torch loss on each example alone, so that nothing is normalised across a batch."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fedsketch.clipping.batches import Batch
+from fedsketch.errors import FedsketchError
+from fedsketch.protocol.datasets import split
+
+OutputFn = Callable[[Any, Tensor], Any]
+
+# Losses that are known to keep examples apart under reduction="none", and so need no loop.
+_BY_CLASS: dict[Any, Any] = {F.cross_entropy: nn.CrossEntropyLoss, F.nll_loss: nn.NLLLoss}
+_BY_ELEMENT: dict[Any, Any] = {
+    F.mse_loss: nn.MSELoss,
+    F.l1_loss: nn.L1Loss,
+    F.smooth_l1_loss: nn.SmoothL1Loss,
+    F.huber_loss: nn.HuberLoss,
+    F.binary_cross_entropy: nn.BCELoss,
+    F.binary_cross_entropy_with_logits: nn.BCEWithLogitsLoss,
+}
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.flatten(1) if x.dim() > 1 else x.unsqueeze(1)
+
+
+def _counted(targets: Tensor, losses: Tensor, ignore_index: int) -> Tensor:
+    return torch.ones_like(losses) if targets.is_floating_point() else targets != ignore_index
+
+
+class _KeepClassWeights(TorchFunctionMode):
+    """Torch's mean divides by the targets' weights: for one example that cancels its weight, or is 0 / 0."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func not in _BY_CLASS or kwargs["reduction"] != "mean":
+            return func(*args, **kwargs)
+        losses = func(*args, **{**kwargs, "reduction": "none"})
+        return losses.sum() / _counted(args[1], losses, kwargs["ignore_index"]).sum().clamp(min=1)
+
+
+def _apart(outputs: Any, size: int) -> Sequence[Any]:
+    """The outputs as batches of one."""
+    if isinstance(outputs, Tensor) and outputs.shape[:1] == (size,):
+        return outputs.split(1)
+    if isinstance(outputs, Tensor):
+        if size == 1:  # the model squeezed it
+            return [outputs.unsqueeze(0)]
+        raise FedsketchError(f"the model must give a row for each of {size} examples, not {tuple(outputs.shape)}")
+    if isinstance(outputs, tuple | list):
+        make = getattr(type(outputs), "_make", type(outputs))
+        return [make(parts) for parts in zip(*(_apart(x, size) for x in outputs), strict=True)]
+    if isinstance(outputs, Mapping):
+        make = type(outputs) if dataclasses.is_dataclass(outputs) else dict
+        columns = {key: _apart(x, size) for key, x in outputs.items()}
+        return [make(**{key: parts[i] for key, parts in columns.items()}) for i in range(size)]
+    raise FedsketchError(f"the model must give tensors, or a tuple or dict of them, not a {type(outputs).__name__}")
+
+
+def _run(model: nn.Module, batch: Batch) -> tuple[Any, Tensor]:
+    args, kwargs, targets = split(batch)
+    outputs = model(*args, **kwargs)
+    is_hugging_face = dataclasses.is_dataclass(outputs) and isinstance(outputs, Mapping) and "logits" in outputs
+    return outputs["logits"] if is_hugging_face else outputs, targets
+
+
+class Objective:
+    def __init__(self, loss_fn: OutputFn, metrics: Mapping[str, OutputFn]) -> None:
+        if isinstance(loss_fn, type) or not callable(loss_fn):
+            raise FedsketchError(
+                f"loss_fn must be a function of (outputs, targets), such as nn.CrossEntropyLoss(), not {loss_fn!r}"
+            )
+        if not isinstance(metrics, Mapping) or not all(map(callable, metrics.values())):
+            raise FedsketchError("metrics must be a dict from names to functions of (outputs, targets)")
+        known = _BY_CLASS | _BY_ELEMENT
+        self._loss_fn: Any = next((kind() for function, kind in known.items() if function is loss_fn), loss_fn)
+        self._metrics = dict(metrics)
+        if isinstance(self._loss_fn, nn.Module):
+            if any(p.requires_grad for p in self._loss_fn.parameters()):
+                raise FedsketchError("loss_fn has trainable parameters, which would not be trained: move them to model")
+            self._loss_fn = copy.deepcopy(self._loss_fn)
+        self._vectorised = type(self._loss_fn) in known.values()
+        if self._vectorised:
+            self._sums, self._loss_fn.reduction = self._loss_fn.reduction == "sum", "none"
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        return self._losses(*_run(model, batch))
+
+    def score(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+        """A metric that gives one number is taken as the mean over its batch."""
+        outputs, targets = _run(model, batch)
+        scores = {}
+        for name, metric in self._metrics.items():
+            values = torch.as_tensor(metric(outputs, targets)).float()
+            if values.dim() and len(values) != len(targets):
+                raise FedsketchError(
+                    f"metric {name!r} must give one number, or one for each example, not {tuple(values.shape)}"
+                )
+            scores[name] = _rows(values).mean(1) if values.dim() else values.expand(len(targets))
+        return scores if "loss" in scores else {**scores, "loss": self._losses(outputs, targets)}
+
+    def _losses(self, outputs: Any, targets: Tensor) -> Tensor:
+        loss_fn = self._loss_fn
+        if isinstance(loss_fn, nn.Module) and any(x.device != targets.device for x in loss_fn.buffers()):
+            loss_fn.to(targets.device)
+        if not self._vectorised:
+            pairs = zip(_apart(outputs, len(targets)), targets.split(1), strict=True)
+            with _KeepClassWeights():
+                return torch.stack([loss_fn(*pair).mean() for pair in pairs])
+        if not isinstance(outputs, Tensor):
+            raise FedsketchError(f"{loss_fn} needs a tensor from the model, not a {type(outputs).__name__}")
+        if type(loss_fn) in _BY_CLASS.values():
+            losses = loss_fn(outputs, targets)
+            count = _rows(_counted(targets, losses, loss_fn.ignore_index)).sum(1).clamp(min=1)
+            return _rows(losses).sum(1) / (1 if self._sums else count)
+        if outputs.squeeze().shape != targets.squeeze().shape:  # broadcasting could pair different examples
+            raise FedsketchError(
+                f"{loss_fn} needs outputs and targets of one shape, not {tuple(outputs.shape)} and "
+                f"{tuple(targets.shape)}"
+            )
+        losses = _rows(loss_fn(outputs.reshape(targets.shape), targets.to(outputs.dtype)))
+        return losses.sum(1) if self._sums else losses.mean(1)

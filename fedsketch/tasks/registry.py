@@ -1,0 +1,33 @@
+"""From a task's name to its loader."""
+
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
+
+from fedsketch.errors import FedsketchError
+from fedsketch.protocol.settings import Settings, parse, spelled
+from fedsketch.protocol.task import Task
+from fedsketch.tasks.classification import DATA_SETS
+from fedsketch.tasks.request import Request
+
+# The module whose `load` builds the task, and which of the settings that only some tasks read it takes.
+_LOADERS = {
+    **dict.fromkeys(DATA_SETS, ("classification", ("partition", "redraw_partition"))),
+}
+_OPTIONAL = ("lora_rank", "test_data", "label", "client_column", "schema_file", "partition", "redraw_partition")
+
+
+def load_task(settings: Settings, files: Mapping[str, bytes] = {}, node: tuple[int, int] | None = None) -> Task:
+    """The task that the settings name. A client process passes the server's `Task.files`, and its place."""
+    if ":" not in settings.task and settings.task not in _LOADERS:
+        raise FedsketchError(f"there is no task {settings.task}: use {', '.join(_LOADERS)}, or package.module:function")
+    module, takes = _LOADERS.get(settings.task, ("imported", ()))
+    for name in _OPTIONAL:
+        if name not in takes and getattr(settings, name) != Settings.model_fields[name].default:
+            raise FedsketchError(f"{spelled(name)} has no effect on task {settings.task}")
+    return import_module(f"fedsketch.tasks.{module}").load(Request(settings, files, node))
+
+
+def named_task(name: str, **settings: Any) -> Task:
+    """The task of `fedsketch run --task NAME`, with the settings of its data and model as keywords."""
+    return load_task(parse({"task": name, **settings}))

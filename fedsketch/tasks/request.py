@@ -1,0 +1,40 @@
+"""What a task's loader is asked for."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
+
+from fedsketch.errors import FedsketchError
+from fedsketch.protocol.settings import Settings
+
+DEFAULT_CLIENTS = 8
+
+
+@dataclass(frozen=True)
+class Request:
+    settings: Settings
+    files: Mapping[str, bytes]  # a run's stored files, which take the place of its schema
+    node: tuple[int, int] | None  # (p, n) in a client process, which holds clients p, p + n, ...
+
+    def model(self, names: Collection[str]) -> str:
+        """The chosen model, or the first."""
+        settings = self.settings
+        model = settings.model or next(iter(names))
+        if model not in names:
+            raise FedsketchError(f"task {settings.task} has no model {model}: use {', '.join(names)}")
+        return model
+
+    def require_examples(self, count: int) -> None:
+        """Processes that share out one data set must have the same copy, or an example could have two clients."""
+        if self.settings.examples not in (None, count):
+            raise FedsketchError(
+                f"examples is {self.settings.examples}, but task {self.settings.task} has {count} here"
+            )
+
+
+def optional(module: str, extra: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise FedsketchError(f"{error.name} is not installed: pip install 'fedsketch[{extra}]'") from None
