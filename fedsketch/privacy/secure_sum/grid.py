@@ -10,7 +10,7 @@ from fedsketch.errors import FedsketchError
 from fedsketch.privacy.secure_sum.terms import LEAST_BITS, MOST_BITS, require_bits, require_cohort
 
 STEPS_PER_DEVIATION = 4  # the proof in docs/secure-sum.md rests on this
-TAIL = 9.5  # no draw of the sampler is as many deviations from zero
+TAIL = 10.27  # no draw of the sampler is as many deviations from zero (docs/noise.md)
 
 
 @dataclass(frozen=True)

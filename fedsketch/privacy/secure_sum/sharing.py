@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import random
 import secrets
 import threading
 from typing import Any
@@ -17,21 +18,25 @@ def _library() -> tuple[Any, Any]:
     """MPyC's threshold sharing, and the field.
 
     Importing MPyC parses the command line and configures logging and asyncio, unless READTHEDOCS is set. Its
-    modules also log through the root logger, which would install a handler if it had none.
+    modules also log through the root logger, which would install a handler if it had none, and its test for
+    primes draws from the global `random`, which the user may have seeded.
     """
     with _importing:
         before, handler = os.environ.get("READTHEDOCS"), logging.NullHandler()
+        random_state = random.getstate()
         os.environ["READTHEDOCS"] = "True"
         logging.root.addHandler(handler)
         try:
             from mpyc import finfields, thresha
+
+            return thresha, finfields.GF(_PRIME)
         finally:
+            random.setstate(random_state)
             logging.root.removeHandler(handler)
             if before is None:
                 del os.environ["READTHEDOCS"]
             else:
                 os.environ["READTHEDOCS"] = before
-        return thresha, finfields.GF(_PRIME)
 
 
 def _to_bytes(element: int) -> bytes:
