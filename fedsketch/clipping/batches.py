@@ -1,6 +1,6 @@
 """A batch is a tuple or a dict of tensors whose first axis runs over the examples."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -28,6 +28,12 @@ def mapped(batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:
     if isinstance(batch, Mapping):
         return {key: change(x) for key, x in batch.items()}
     return getattr(type(batch), "_make", type(batch))(map(change, batch))
+
+
+def with_tensors(batch: Batch, tensors: Iterable[Tensor]) -> Batch:
+    """A batch of the same form that holds `tensors`."""
+    remaining = iter(tensors)
+    return mapped(batch, lambda _: next(remaining))
 
 
 def take(batch: Batch, which: slice | list[int] | Tensor) -> Batch:

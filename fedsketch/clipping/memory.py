@@ -19,6 +19,10 @@ class SavedBytes:
             self._saved[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
         return x.detach()
 
+    @property
+    def total(self) -> int:
+        return sum(self._saved.values())
+
     def examples_that_fit(self, counted: int, values_held: int, device: torch.device) -> int:
         """From a pass of `counted` examples, for each of which `values_held` more values are kept."""
         if device.type == "cuda":
@@ -26,4 +30,4 @@ class SavedBytes:
             budget = (torch.cuda.mem_get_info(device)[0] + cached) // 2
         else:
             budget = max(_CPU_BUDGET, _CPU_BUDGET_IN_MODELS * sum(self._weights.values()))
-        return max(2, budget // (1 + 4 * values_held + sum(self._saved.values()) // counted))
+        return max(2, budget // (1 + 4 * values_held + self.total // counted))

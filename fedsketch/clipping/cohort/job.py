@@ -1,14 +1,20 @@
-"""Which examples a client uses at each step."""
+"""What every client of a cohort does, and which examples it uses at each step."""
 
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from fedsketch.clipping.batches import Batch, LossFn
+
+Client = tuple[int, Batch]  # a public seed, and the data
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Job:
+    model: nn.Module
+    loss_fn: LossFn
     steps: int
     batch_size: int | None
     microbatch: int  # the most examples of one client in a pass
