@@ -13,7 +13,12 @@ from fedsketch.tasks.request import Request
 # The module whose `load` builds the task, and which of the settings that only some tasks read it takes.
 _LOADERS = {
     **dict.fromkeys(DATA_SETS, ("classification", ("partition", "redraw_partition"))),
+    "shakespeare": ("shakespeare", ("lora_rank",)),
+    "csv": ("tables", ("test_data", "schema_file", "label", "client_column")),
+    "images": ("images", ("test_data", "schema_file")),
+    "text": ("text", ("test_data", "lora_rank")),
 }
+OWN_FILES = ("csv", "images", "text")
 _OPTIONAL = ("lora_rank", "test_data", "label", "client_column", "schema_file", "partition", "redraw_partition")
 
 

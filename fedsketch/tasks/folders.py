@@ -1,0 +1,124 @@
+"""Users' own files: which ones count, which client each belongs to, and which clients this process holds."""
+
+import unicodedata
+from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from fedsketch.clipping.batches import Batch, size_of
+from fedsketch.errors import FedsketchError
+from fedsketch.tasks.request import Request
+
+Source = TypeVar("Source")
+_CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "icon\r")
+
+
+def key(name: str) -> str:
+    """Names that differ only in letter case, spacing or the encoding of accents are one name."""
+    return " ".join(unicodedata.normalize("NFC", name.casefold()).split())
+
+
+def entries(folder: Path) -> list[Path]:
+    """All but hidden files, lock files and backups."""
+    try:
+        paths = sorted(folder.iterdir())
+    except OSError as error:
+        raise FedsketchError(f"cannot read the folder {folder}: {error.strerror}") from None
+    return [
+        path
+        for path in paths
+        if not (path.name.startswith((".", "~$")) or path.name.endswith("~") or path.name.lower() in _CLUTTER)
+    ]
+
+
+def files_in(path: Path, suffixes: Collection[str]) -> list[Path]:
+    """A file, or a folder's files. Others are refused, since skipping one would lose its examples unseen."""
+    if not path.exists():
+        raise FedsketchError(f"{path} does not exist")
+    if not path.is_dir():
+        return [path]
+    found = entries(path)
+    for file in found:
+        if file.is_dir() or file.suffix.lower() not in suffixes:
+            raise FedsketchError(f"{file} is not a {' or '.join(suffixes)} file: convert it, or move it away")
+    return found
+
+
+def by_name(paths: Iterable[Path]) -> dict[str, Path]:
+    named: dict[str, Path] = {}
+    for path in paths:
+        name = key(path.resolve().name if path.name in ("", "..") else path.name if path.is_dir() else path.stem)
+        if named.setdefault(name, path) != path:
+            raise FedsketchError(f"{named[name]} and {path} both have the name {name!r}")
+    return named
+
+
+def read_text(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        text = "\0"
+    except OSError as error:
+        raise FedsketchError(f"cannot read {path}: {error.strerror}") from None
+    if "\0" in text:
+        raise FedsketchError(
+            f"{path} is not UTF-8 text, but perhaps Windows-1252, UTF-16 or a workbook: save it as UTF-8 "
+            "('CSV UTF-8' in Excel)"
+        )
+    return text
+
+
+class Roster(Generic[Source]):
+    """Numbers the clients that `find` sees in the data folder by name, and reads one when it is asked for."""
+
+    def __init__(
+        self,
+        request: Request,
+        find: Callable[[Path], Mapping[str, Source]],
+        read: Callable[[Source], Batch],
+        count: Callable[[Source], int] | None = None,
+    ) -> None:
+        settings, self._read = request.settings, read
+        if settings.data_dir is None and (request.node or not (settings.clients and settings.examples)):
+            raise FedsketchError(
+                f"task {settings.task} needs --data-dir; only a server can do without, given --clients and --examples"
+            )
+        found = sorted(find(settings.data_dir).items()) if settings.data_dir else []
+        self.clients = settings.clients or len(found)
+        numbers = range(len(found))
+        if settings.data_dir and not found:
+            raise FedsketchError(f"{settings.data_dir} holds no client's data")
+        if settings.data_dir and len(found) != self.clients:
+            if request.node is None:
+                raise FedsketchError(f"clients is {self.clients}, but {settings.data_dir} holds {len(found)}")
+            numbers = range(request.node[0], self.clients, request.node[1])
+            if len(found) != len(numbers):
+                raise FedsketchError(
+                    f"{settings.data_dir} holds {len(found)} clients, but must hold this node's {len(numbers)}, "
+                    f"or all {self.clients}"
+                )
+        self._held = dict(zip(numbers, found, strict=True))
+        count = count or (lambda source: size_of(read(source)))
+        self.examples = settings.examples or sum(count(source) for _, source in found)
+        if self.examples == 0:
+            raise FedsketchError(f"{settings.data_dir} holds no examples")
+
+    def name(self, client: int) -> str:
+        return self._entry(client)[0]
+
+    def data(self, client: int) -> Batch:
+        return self._read(self._entry(client)[1])
+
+    def fields(self) -> dict[str, Any]:
+        """The part of a Task that concerns its clients."""
+        return {
+            "clients": self.clients,
+            "train_size": self.examples,
+            "client_data": self.data,
+            "client_name": self.name,
+        }
+
+    def _entry(self, client: int) -> tuple[str, Source]:
+        if client not in self._held:
+            raise FedsketchError(f"the data of client {client} is not here: give --data-dir")
+        return self._held[client]

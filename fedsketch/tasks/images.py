@@ -1,0 +1,121 @@
+"""Task images: users' own pictures, as client/class/picture."""
+
+from collections import Counter
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from pydantic import Field
+from torch import Tensor, nn
+
+from fedsketch.errors import FedsketchError
+from fedsketch.protocol.task import Task
+from fedsketch.tasks import networks, schemas
+from fedsketch.tasks.classification import cross_entropy, score
+from fedsketch.tasks.folders import Roster, by_name, entries, files_in, key
+from fedsketch.tasks.request import Request
+
+_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp")
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP")
+_LARGEST_DERIVED_SIDE = 64
+_Side = Annotated[int, Field(ge=1, le=1024)]
+
+
+class Schema(schemas.Strict):
+    classes: schemas.Names = Field(min_length=2)
+    height: _Side = 32
+    width: _Side = 32
+    channels: Literal[1, 3] = 3
+
+
+def load(request: Request) -> Task:
+    model = request.model(("cnn", "linear", "mlp"))
+    schema = schemas.resolve(request, Schema, _derive)
+    roster = Roster(request, _clients, partial(_read, schema), lambda folder: len(_labelled(schema, folder)))
+    test_data = None
+    if path := schemas.test_path(request):
+        test_data = _read(schema, path)
+        if not len(test_data[0]):
+            raise FedsketchError(f"{path} holds no pictures")
+    return Task(
+        build_model=partial(_network, model, schema),
+        loss=cross_entropy,
+        score=score,
+        test_data=test_data,
+        model=model,
+        files=schemas.files_of(schema),
+        **roster.fields(),
+    )
+
+
+def _network(model: str, schema: Schema) -> nn.Module:
+    if model == "cnn":
+        return networks.cnn(schema.channels, len(schema.classes))
+    inputs = schema.channels * schema.height * schema.width
+    return nn.Sequential(nn.Flatten(), networks.FOR_TABLES[model](inputs, len(schema.classes)))
+
+
+def _folders(parent: Path) -> dict[str, Path]:
+    found = entries(parent)
+    for path in found:
+        if not path.is_dir():
+            raise FedsketchError(f"{path} is out of place: pictures go in client/class/, or in class/ for a test set")
+    return by_name(found)
+
+
+def _clients(root: Path) -> dict[str, Path]:
+    """A folder with no third level is a single client's own."""
+    folders = _folders(root)
+    if folders and not any(path.is_dir() for folder in folders.values() for path in entries(folder)):
+        return by_name([root])
+    return folders
+
+
+def _labelled(schema: Schema, folder: Path) -> list[tuple[Path, int]]:
+    labels, pictures = {key(name): label for label, name in enumerate(schema.classes)}, []
+    for name, path in _folders(folder).items():
+        if name not in labels:
+            raise FedsketchError(f"{path} is not among the schema's classes {schema.classes}")
+        pictures += [(file, labels[name]) for file in files_in(path, _SUFFIXES)]
+    return pictures
+
+
+def _opened(path: Path) -> Image.Image:
+    """Upright, at 8 bits a channel, and on white where it is transparent."""
+    try:
+        with Image.open(path, formats=_FORMATS) as file:
+            image = ImageOps.exif_transpose(file)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise FedsketchError(f"cannot read the picture {path}: {error}") from None
+    if image.mode.startswith("I;16"):
+        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode in ("I", "F"):
+        raise FedsketchError(f"{path} has 32-bit pixels, whose range is unknown: save it with 8 or 16 bits")
+    if image.has_transparency_data:
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image
+
+
+def _read(schema: Schema, folder: Path) -> tuple[Tensor, Tensor]:
+    pictures = _labelled(schema, folder)
+    pixels = np.empty((len(pictures), schema.channels, schema.height, schema.width), np.uint8)
+    for row, (path, _) in zip(pixels, pictures, strict=True):
+        image = _opened(path).convert("L" if schema.channels == 1 else "RGB")
+        row[:] = np.atleast_3d(image.resize((schema.width, schema.height), Image.Resampling.BICUBIC)).transpose(2, 0, 1)
+    labels = torch.tensor([label for _, label in pictures], dtype=torch.int64)
+    return torch.from_numpy(pixels).float().div_(127.5).sub_(1), labels
+
+
+def _derive(folder: Path) -> dict[str, Any]:
+    """From public pictures: their classes, their commonest size, and whether any has colour."""
+    classes = [path for _, path in sorted(_folders(folder).items())]
+    forms = [(x.size, x.mode) for path in classes for x in map(_opened, files_in(path, _SUFFIXES))]
+    if not forms:
+        raise FedsketchError(f"{folder} holds no pictures in class folders")
+    size = Counter(size for size, _ in forms).most_common(1)[0][0]
+    width, height = (max(1, round(side * min(1, _LARGEST_DERIVED_SIDE / max(size)))) for side in size)
+    channels = 1 if all(mode in ("1", "L") for _, mode in forms) else 3
+    return {"classes": [path.name for path in classes], "height": height, "width": width, "channels": channels}

@@ -1,0 +1,86 @@
+"""Next-token prediction on windows of text, by a small character model or a pretrained one."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fedsketch.errors import FedsketchError
+from fedsketch.tasks import networks, pretrained
+from fedsketch.tasks.request import Request
+
+WINDOW = 32
+_PADDING = -100
+_SCORED_AT_ONCE = 16  # a window's logits take 6 MB with GPT-2's vocabulary
+Windows = tuple[Tensor, Tensor]  # tokens, and the token after each
+
+
+def _predictions(model: nn.Module, batch: Windows) -> tuple[Tensor, Tensor]:
+    """The logits, and each window's mean loss."""
+    tokens, targets = batch
+    outputs = model(tokens)
+    logits = outputs if isinstance(outputs, Tensor) else outputs.logits
+    losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none", ignore_index=_PADDING)
+    return logits, losses.view_as(targets).sum(1) / (targets != _PADDING).sum(1)
+
+
+def loss(model: nn.Module, batch: Windows) -> Tensor:
+    return _predictions(model, batch)[1]
+
+
+def score(model: nn.Module, batch: Windows) -> dict[str, Tensor]:
+    hits, losses = [], []
+    for tokens, targets in zip(*(x.split(_SCORED_AT_ONCE) for x in batch), strict=True):
+        logits, mean = _predictions(model, (tokens, targets))
+        hits.append((logits.argmax(2) == targets).sum(1) / (targets != _PADDING).sum(1))
+        losses.append(mean)
+    return {"accuracy": torch.cat(hits), "loss": torch.cat(losses), "log_perplexity": torch.cat(losses)}
+
+
+@dataclass(frozen=True)
+class Language:
+    model: str
+    build_model: Callable[[], nn.Module]
+    tokenise: Callable[[str], Sequence[int]]  # fixed in advance, never fitted on the clients' text
+    most_test_windows: int
+
+    def windows(self, texts: Iterable[str]) -> Windows:
+        """No token is in two windows, and no window spans two texts. A text's last window is padded."""
+        parts = [np.zeros(0, np.int64)]
+        for text in texts:
+            tokens = self.tokenise(text)
+            parts += [np.fromiter(tokens, np.int64), np.full(-len(tokens) % WINDOW, _PADDING)]
+        rows = torch.from_numpy(np.concatenate(parts)).view(-1, WINDOW)
+        rows = rows[rows[:, 1] != _PADDING]
+        return rows[:, :-1].clamp(min=0), rows[:, 1:].contiguous()
+
+    def test_windows(self, texts: Iterable[str]) -> Windows:
+        """Full windows only, so that their mean is a mean over tokens, and evenly spaced if they are many."""
+        tokens, targets = self.windows(texts)
+        (full,) = torch.where(targets[:, -1] != _PADDING)
+        if not len(full):
+            raise FedsketchError(f"the test set has no text of {WINDOW} tokens or more")
+        count = min(len(full), self.most_test_windows)
+        chosen = full[torch.arange(count) * len(full) // count]
+        return tokens[chosen], targets[chosen]
+
+    def fields(self) -> dict[str, Any]:
+        """The part of a Task that concerns its model."""
+        return {"model": self.model, "build_model": self.build_model, "loss": loss, "score": score}
+
+
+def choose(request: Request, encoding: str) -> Language:
+    """A character model reads the bytes of `encoding`."""
+    name, rank = request.settings.model or "", request.settings.lora_rank
+    if "/" in name:
+        return Language(name, partial(pretrained.model, name, rank), pretrained.tokeniser(name), 256)
+    name = request.model([*networks.FOR_CHARACTERS, "a Hugging Face name or folder with a / in it"])
+    if rank:
+        raise FedsketchError(f"lora-rank is for a pretrained model, such as distilbert/distilgpt2, and not for {name}")
+    build = partial(networks.FOR_CHARACTERS[name], 128 if encoding == "ascii" else 256)
+    return Language(name, build, lambda text: text.encode(encoding, errors="replace"), 4096)

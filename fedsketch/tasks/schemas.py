@@ -1,0 +1,87 @@
+"""A schema holds the public facts that turn users' files into tensors. It is never fitted on private examples."""
+
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import pydantic
+import tomli_w
+
+from fedsketch.errors import FedsketchError
+from fedsketch.tasks.folders import key, read_text
+from fedsketch.tasks.request import Request
+
+FILE = "schema.toml"
+FORMAT = 1
+
+
+class Strict(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+Schema = TypeVar("Schema", bound=Strict)
+
+
+def _distinct(names: list[str]) -> list[str]:
+    if len(set(map(key, names))) != len(names):
+        raise ValueError("names must differ in more than letter case and spacing")
+    return names
+
+
+Names = Annotated[list[str], pydantic.AfterValidator(_distinct)]
+
+
+def files_of(schema: Strict) -> dict[str, bytes]:
+    return {FILE: tomli_w.dumps({"format": FORMAT, **schema.model_dump(exclude_none=True)}).encode()}
+
+
+def resolve(request: Request, kind: type[Schema], derive: Callable[[Path], dict[str, Any]]) -> Schema:
+    """The stored schema, else the declared one, else one that `derive` finds in public examples."""
+    settings = request.settings
+    source = settings.schema_file or settings.test_data
+    if FILE in request.files:
+        values, where = _parsed(request.files[FILE].decode(errors="replace"), FILE), FILE
+    elif request.node:
+        raise FedsketchError(f"the server sent no {FILE}")
+    elif source is None:
+        raise FedsketchError(
+            f"task {settings.task} needs --schema or --test-data, which are public: "
+            "scales and classes taken from the clients' data would leak it"
+        )
+    elif settings.schema_file and source.suffix.lower() == ".toml":
+        values, where = _parsed(read_text(source), str(source)), str(source)
+    else:
+        _refuse_private(source, request)
+        values, where = derive(source), str(source)
+    try:
+        return kind(**values)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        place = "".join(f", {part}" for part in first["loc"])
+        raise FedsketchError(f"the schema of {where}{place}: {first['msg'].removeprefix('Value error, ')}") from None
+
+
+def test_path(request: Request) -> Path | None:
+    """Where the test set is, if this process reads one."""
+    if request.node or request.settings.test_data is None:
+        return None
+    _refuse_private(request.settings.test_data, request)
+    return request.settings.test_data
+
+
+def _refuse_private(path: Path, request: Request) -> None:
+    data = request.settings.data_dir
+    if data and (path.resolve().is_relative_to(data.resolve()) or data.resolve().is_relative_to(path.resolve())):
+        raise FedsketchError(f"{path} is treated as public, so it must lie apart from the private data in {data}")
+
+
+def _parsed(text: str, where: str) -> dict[str, Any]:
+    try:
+        values = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise FedsketchError(f"cannot read the schema in {where}: {error}") from None
+    version = values.pop("format", FORMAT)
+    if version != FORMAT:
+        raise FedsketchError(f"{where} is in schema format {version!r}, and this release reads format {FORMAT}")
+    return values

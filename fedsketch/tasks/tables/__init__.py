@@ -1,0 +1,5 @@
+"""Task csv: users' own tables."""
+
+from fedsketch.tasks.tables.task import load
+
+__all__ = ["load"]
