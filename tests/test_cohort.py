@@ -95,12 +95,35 @@ MODELS = {
     "wide": (lambda: models.mlp(300, 256), lambda n: torch.randn(n, 3, 100), True),
     "cnn": (lambda: models.cnn(3, 5, 16), lambda n: torch.randn(n, 1, 28, 28), True),
     "grouped": (
-        lambda: nn.Sequential(nn.Conv2d(2, 4, 3, padding="same", groups=2, bias=False), nn.GroupNorm(2, 4), nn.ReLU(True), nn.Conv2d(4, 2, 2, dilation=2), nn.SiLU(True), nn.Flatten()),
+        lambda: nn.Sequential(
+            nn.Conv2d(2, 4, 3, padding="same", groups=2, bias=False),
+            nn.GroupNorm(2, 4),
+            nn.ReLU(True),
+            nn.Conv2d(4, 2, 2, dilation=2),
+            nn.SiLU(True),
+            nn.Flatten(),
+        ),
         lambda n: torch.randn(n, 2, 5, 4),
         True,
     ),
+    "pooled": (
+        lambda: nn.Sequential(nn.Conv2d(1, 3, 2), nn.MaxPool2d(2, ceil_mode=True), nn.AvgPool2d(2, 1), nn.Flatten()),
+        lambda n: torch.randn(n, 1, 6, 7),
+        True,
+    ),
+    "viewed": (
+        lambda: Wired(lambda m, x: F.max_pool2d(m.conv(x), 2).view(-1, 12), conv=nn.Conv2d(2, 3, 2)),
+        lambda n: torch.randn(n, 2, 5, 5),
+        False,
+    ),
     "characters": (
-        lambda: Wired(lambda m, x: m.out(m.norm(m.conv(m.embed(x).mT).mT)).mean(1), embed=nn.Embedding(30, 8), conv=nn.Conv1d(8, 32, 2), norm=nn.LayerNorm(32), out=nn.Linear(32, 30)),
+        lambda: Wired(
+            lambda m, x: m.out(m.norm(m.conv(m.embed(x).mT).mT)).mean(1),
+            embed=nn.Embedding(30, 8),
+            conv=nn.Conv1d(8, 32, 2),
+            norm=nn.LayerNorm(32),
+            out=nn.Linear(32, 30),
+        ),
         tokens,
         True,
     ),
@@ -112,12 +135,19 @@ MODELS = {
     "detached": (two_layers(lambda m, x: plain(m, x) + m.a.weight.detach().sum(0)), vectors, True),
     "constant input": (two_layers(lambda m, x: plain(m, x) * plain(m, m.v), v=torch.ones(40)), vectors, True),
     "lstm": (
-        lambda: Wired(lambda m, x: m.out(m.lstm(m.embed(x))[0][:, -1]), embed=nn.Embedding(30, 8, sparse=True), lstm=nn.LSTM(8, 12, batch_first=True), out=nn.Linear(12, 30)),
+        lambda: Wired(
+            lambda m, x: m.out(m.lstm(m.embed(x))[0][:, -1]),
+            embed=nn.Embedding(30, 8, sparse=True),
+            lstm=nn.LSTM(8, 12, batch_first=True),
+            out=nn.Linear(12, 30),
+        ),
         tokens,
         False,
     ),
     "attention": (
-        lambda: nn.Sequential(nn.Embedding(30, 8), nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True), nn.Flatten()),
+        lambda: nn.Sequential(
+            nn.Embedding(30, 8), nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True), nn.Flatten()
+        ),
         tokens,
         False,
     ),
@@ -129,7 +159,7 @@ MODELS = {
     "hooked": (hooked, vectors, False),
     "counting": (two_layers(counting), vectors, False),
     "remembering": (with_memory, vectors, False),
-}  # fmt: skip
+}
 
 
 def cohort(inputs, sizes):
@@ -164,6 +194,11 @@ def rows_of(local, clients, sketch):
 def assert_rows(found, expected, tolerance=1e-4):
     assert found.dtype == torch.float32 and found.shape == expected.shape and not found.requires_grad
     assert ((found - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)).all()
+
+
+@pytest.fixture(autouse=True)
+def _pairs_go_together(monkeypatch):
+    monkeypatch.setattr(training, "_FEWEST", 2)
 
 
 @pytest.fixture

@@ -30,34 +30,36 @@ class AcrossClients(torch.autograd.Function):
         ), 0
 
 
+def _side_by_side(images: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """Calls `function` on images that hold every client's channels, last in memory. Layers in a row then copy none."""
+    joined = images.permute(1, 3, 4, 0, 2).flatten(3).contiguous().movedim(-1, 1)
+    return function(joined).unflatten(1, (len(images), -1)).transpose(0, 1)
+
+
 def _conv2d(anchor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """A group of channels for each client, as in `vmap`'s own rule, but channels last, which is far faster."""
     if len(args) != 7 or args[0].dim() != 4:  # not as nn.Conv2d calls it
         return F.conv2d(*args, **kwargs)
     stride, padding, dilation, groups = args[3:]
 
     def convolve(images: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
-        clients, biases = len(images), bias[0].flatten() if bias else None
-        images = images.permute(1, 3, 4, 0, 2).flatten(3).contiguous().movedim(-1, 1)
-        out = F.conv2d(images, weight.flatten(0, 1), biases, stride, padding, dilation, clients * groups)
-        return out.unflatten(1, (clients, -1)).permute(1, 0, 3, 4, 2).contiguous().movedim(-1, 2)
+        options = bias[0].flatten() if bias else None, stride, padding, dilation, len(images) * groups
+        return _side_by_side(images, lambda joined: F.conv2d(joined, weight.flatten(0, 1), *options))
 
     return AcrossClients.apply(convolve, anchor, *(x for x in args[:3] if x is not None))
 
 
 def _max_pool2d(anchor: Tensor, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Keeps the channels last."""
-
     def pool(images: Tensor) -> Tensor:
-        return F.max_pool2d(images.flatten(0, 1), *args, **kwargs).unflatten(0, images.shape[:2])
+        return F.max_pool2d(images, *args, **kwargs)
 
-    return AcrossClients.apply(pool, anchor, input)
+    if input.dim() != 4:
+        return pool(input)
+    return AcrossClients.apply(lambda images: _side_by_side(images, pool), anchor, input)
 
 
 def _contiguous(anchor: Tensor, x: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
-    if memory_format == torch.channels_last:
-        return x.movedim(1, -1).contiguous().movedim(-1, 1)
-    return x.contiguous(memory_format=memory_format)
+    """`vmap` refuses channels last, which the rules above see to anyway."""
+    return x if memory_format == torch.channels_last else x.contiguous(memory_format=memory_format)
 
 
 def _group_norm(anchor: Tensor, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:

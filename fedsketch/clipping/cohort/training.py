@@ -18,7 +18,7 @@ from fedsketch.sketch.factored import FactoredSketch
 _MICROBATCH = 1024
 _WINDOW_BYTES = 1 << 26  # for the clients that are in hand at once
 _BLOCK_CELLS = 1 << 20  # a block is still in cache when it is clipped
-_FEWEST = 2  # in a group
+_FEWEST = 4  # a smaller group is no faster than its clients alone
 
 Window = list[tuple[Client, tuple | None]]  # clients, each with the key of its group if it has one
 

@@ -80,17 +80,17 @@ class LowRank:
         `recurs` promises that the memory of `x` never changes, and that it needs no gradient.
         """
         own = self.holding(x)
-        y = (x.flatten(0, 1) @ self._start.T).unflatten(0, x.shape[:2]) if own is None else own.shared
-        assert y is not None
-        if own is None:
+        if own is None or (y := own.shared) is None:
+            y = (x.flatten(0, 1) @ self._start.T).unflatten(0, x.shape[:2])
             own = Factors(x.detach(), shared=y if recurs else None)
             self._factors.append(own)
         for each in self._factors:
             if each.left is not None:
-                if each is own and own.gram is None:
-                    own.gram = x @ x.mT
-                gram = own.gram if each is own else x @ each.right.mT
-                y = (y.baddbmm if y is own.shared else y.baddbmm_)(gram, each.left, alpha=-self._lr)
+                gram = x @ each.right.mT if each is not own or own.gram is None else own.gram
+                if each is own:
+                    own.gram = gram
+                add = torch.baddbmm if y is own.shared else Tensor.baddbmm_
+                y = add(y, gram, each.left, alpha=-self._lr)
         return (y if y.requires_grad else y.detach().requires_grad_()), own
 
     def dense(self) -> Dense:
