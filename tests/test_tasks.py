@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from fedsketch import FedsketchError
 from fedsketch.protocol.settings import parse
-from fedsketch.tasks import fashion_mnist, load_task
+from fedsketch.tasks import download, fashion_mnist, load_task
 from fedsketch.tasks.partitions import partition
 from tests.federation import federation, train
 
@@ -120,7 +120,7 @@ def test_a_download_is_checked_and_kept(folder, files, tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as mirror:
         threading.Thread(target=mirror.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(fashion_mnist.platformdirs, "user_cache_path", lambda _: tmp_path / "cache")
+        monkeypatch.setattr(download.platformdirs, "user_cache_path", lambda _: tmp_path / "cache")
         monkeypatch.setattr(fashion_mnist, "DEBIAN_FOLDER", tmp_path / "absent")
         monkeypatch.setattr(fashion_mnist, "URL", f"http://127.0.0.1:{mirror.server_port}")
         try:

@@ -1,21 +1,16 @@
 """Fashion-MNIST (Xiao, Rasul and Vollgraf, Zalando Research; MIT licence): 70,000 images of 28 x 28."""
 
 import gzip
-import hashlib
-import http.client
 import math
-import os
 import struct
-import sys
-import urllib.request
 import zlib
 from pathlib import Path
 
 import numpy as np
-import platformdirs
 from torch import Tensor
 
 from fedsketch.errors import FedsketchError
+from fedsketch.tasks import download
 
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 URL = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com"
@@ -62,28 +57,14 @@ def _read(folder: Path, name: str, item: tuple[int, ...]) -> np.ndarray:
         raise FedsketchError(f"cannot read {path}: {error}") from None
     values = np.frombuffer(data, np.uint8, offset=4 * (2 + len(item)))
     if (magic, tuple(sides), len(values)) != (0x801 + len(item), item, count * math.prod(item)):
-        raise FedsketchError(f"{path} is not a whole IDX file of Fashion-MNIST")
+        raise FedsketchError(f"{path} is not a whole IDX file of 28 x 28 images or their labels")
     return values.reshape(count, *item)
 
 
 def _download() -> Path:
-    folder = platformdirs.user_cache_path("fedsketch") / "fashion-mnist"
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, checksum in SHA256.items():
-        if (folder / name).exists():
-            continue
-        url = f"{URL}/{name}.gz"
-        print(f"Downloading {url}", file=sys.stderr)
-        try:
-            with urllib.request.urlopen(url, timeout=30) as response, gzip.open(response) as stream:
-                data = stream.read(_LARGEST_FILE)
-        except (OSError, EOFError, zlib.error, http.client.HTTPException) as error:
-            raise FedsketchError(
-                f"cannot download {url} ({error}): give --data-dir, or install Debian's dataset-fashion-mnist"
-            ) from None
-        if hashlib.sha256(data).hexdigest() != checksum:
-            raise FedsketchError(f"the download of {url} does not match its checksum")
-        partial = folder / f"{name}.{os.getpid()}.partial"
-        partial.write_bytes(data)
-        partial.replace(folder / name)
-    return folder
+    advice = "give --data-dir, or install Debian's dataset-fashion-mnist"
+    paths = [
+        download.cached(f"fashion-mnist/{name}", f"{URL}/{name}.gz", checksum, _LARGEST_FILE, advice, unzip=True)
+        for name, checksum in SHA256.items()
+    ]
+    return paths[0].parent

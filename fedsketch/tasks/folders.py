@@ -15,7 +15,7 @@ _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "icon\r")
 
 def key(name: str) -> str:
     """Names that differ only in letter case, spacing or the encoding of accents are one name."""
-    return " ".join(unicodedata.normalize("NFC", name.casefold()).split())
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 def entries(folder: Path) -> list[Path]:
