@@ -1,57 +1,114 @@
-"""The server's loop, which every engine runs. An engine supplies only the exchange."""
+"""The server's loop, which every engine runs: rounds, checkpoints, and stopping so that the run can go on."""
 
 import contextlib
+import signal
+import sys
+import threading
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterator
 
+from fedsketch.engines.hub import Hub, Link
+from fedsketch.engines.preparation import Job
 from fedsketch.errors import FedsketchError
-from fedsketch.protocol.replica import pick_device
-from fedsketch.protocol.server import Server
-from fedsketch.protocol.settings import Settings
-from fedsketch.protocol.setup import Setup, make_plan
-from fedsketch.protocol.task import Task
+from fedsketch.protocol import checkpoints
 from fedsketch.reports import folder
-from fedsketch.tasks import load_task, resolve, with_learning_rate
 
-Exchange = Callable[[bytes], list[bytes]]  # sends one message to all clients, and returns their uploads
-
-
-@dataclass(frozen=True)
-class Job:
-    task: Task
-    server: Server
+_MOST_ABANDONED = 3  # in a row: each spends epsilon and gains nothing
+_CHECKPOINT_SHARE = 0.02  # of the time
 
 
-def prepare(settings: Settings, engine: str) -> Job:
-    """Everything that can be refused is refused here, before anything is written or sent."""
-    folder.require_free(settings.out)
-    if settings.compressibility and engine != "local":
-        raise FedsketchError("compressibility reads every client's examples, so it needs the local engine")
-    device = pick_device(settings.device)
-    task = load_task(settings)
-    settings = resolve(settings.model_copy(update={"engine": engine, "clients": task.clients, "model": task.model}), task.train_size)
-    plan = make_plan(settings, task.train_size)
-    return Job(task, Server(Setup(with_learning_rate(settings, plan), plan), task, device))
+@contextlib.contextmanager
+def _stop_requests() -> Iterator[threading.Event]:
+    """The first Ctrl-C or SIGTERM lets the round finish, and the second does not."""
+    asked = threading.Event()
+
+    def ask(*_: object) -> None:
+        if asked.is_set():
+            raise KeyboardInterrupt
+        asked.set()
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, ask) for number in numbers}
+    try:
+        yield asked
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
-def drive(job: Job, exchange: Exchange) -> None:
-    from fedsketch.reports.report import Report  # clients do without TensorBoard
+class _Run:
+    def __init__(self, job: Job, hub: Hub, totals: dict) -> None:
+        from fedsketch.reports.report import Report  # clients do without TensorBoard
 
-    server = job.server
-    with contextlib.closing(Report(server, job.task)) as report:
-        message = server.start()
-        for round in range(server.setup.plan.rounds):
-            upload, download, seconds = 0.0, 0, {"clients": 0.0, "server": 0.0}
-            while server.replica.round == round:  # a round may take two exchanges
-                began = time.perf_counter()
-                uploads = exchange(message)
-                received = time.perf_counter()
-                message = server.step(uploads)
-                seconds["clients"] += received - began
-                seconds["server"] += time.perf_counter() - received
-                upload += sum(map(len, uploads)) / len(uploads)
-                download += len(message)
-            report.round_done(upload, download, seconds)
-    report.finish()
-    exchange(message)  # the clients get the final model too
+        self._job, self._hub, self._server = job, hub, job.server
+        self.report = Report(job.server, job.task, job.out, totals)
+        self._checkpoint_due = 0.0
+
+    def checkpoint(self) -> None:
+        began = time.monotonic()
+        checkpoints.save(self._job.out, self._server, self.report.totals())
+        self._checkpoint_due = time.monotonic() + max(0.1, (time.monotonic() - began) / _CHECKPOINT_SHARE)
+
+    def play(self, last: int, stop: threading.Event) -> None:
+        replica, every, abandoned = self._server.replica, self._server.setup.settings.checkpoint_every, 0
+        while replica.round < last and not stop.is_set():
+            try:
+                self._hub.muster()
+            except FedsketchError as error:
+                self.checkpoint()
+                raise FedsketchError(f"{error}. {self.how_to_go_on}") from None
+            checkpoints.spend_round(self._job.out)
+            outcome = self._hub.play_round()
+            self.report.round_done(outcome, self._hub.seconds)
+            if outcome:
+                abandoned = abandoned + 1 if outcome.abandoned else 0
+            if outcome and abandoned == _MOST_ABANDONED:
+                self.checkpoint()
+                advice = "Tables were not finite: lower the learning rate. " * bool(self._server.dropped["non_finite"])
+                raise FedsketchError(
+                    f"{abandoned} rounds in a row were abandoned: {outcome.abandoned}. {advice}{self.how_to_go_on}"
+                )
+            if replica.round % every == 0 if every else time.monotonic() >= self._checkpoint_due:
+                self.checkpoint()
+
+    @property
+    def how_to_go_on(self) -> str:
+        return f"The run in {self._job.out} goes on with --resume"
+
+
+def drive(job: Job, link: Link) -> None:
+    server, out = job.server, job.out
+    settings, rounds = server.setup.settings, server.setup.plan.rounds
+    if job.resumes and (out / folder.SUMMARY).exists():
+        print(f"The run in {out} is already finished.")
+        return
+    hub = Hub(server, link)
+    try:
+        with contextlib.ExitStack() as stack:
+            if not job.resumes:
+                hub.muster(everyone=True)  # a client's refusal leaves no folder behind
+                out.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(checkpoints.locked(out))
+            if not job.resumes:
+                folder.require_free(out)
+                checkpoints.begin_journal(out, server.setup)
+            folder.describe(out, settings, job.task.files)
+            totals = checkpoints.restore(out, server)
+            if job.resumes:
+                hub.muster(everyone=True)
+            run, stop = _Run(job, hub, totals), stack.enter_context(_stop_requests())
+            with contextlib.closing(run.report):
+                run.play(min(settings.stop_after or rounds, rounds), stop)
+            if server.replica.round == rounds:
+                run.report.finish(hub.kernels)
+                (out / checkpoints.CHECKPOINT).unlink(missing_ok=True)
+                hub.share_model()
+                return
+            hub.collect_memories()
+            run.checkpoint()
+    except OSError as error:
+        kept = ". The last checkpoint is whole, for --resume" if (out / checkpoints.CHECKPOINT).exists() else ""
+        raise FedsketchError(f"cannot write results to {out}: {error.strerror or error}{kept}") from None
+    print(f"Stopped after round {server.replica.round}, {run.report.spent()}. {run.how_to_go_on}.", file=sys.stderr)
+    if stop.is_set():
+        raise KeyboardInterrupt

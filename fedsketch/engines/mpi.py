@@ -1,30 +1,30 @@
-"""Rank 0 serves. Clients are dealt to ranks 1, 2, ... and then 0, so it holds none if there are enough.
+"""Rank 0 serves, and rank r is node r - 1. With as many ranks as clients or fewer, rank 0 is the last node as well.
 
 All traffic is point to point: a collective may route through other ranks, which would show them
 tables that have no noise yet. Waiting sleeps, because MPI's blocking calls spin.
 """
 
 import os
+import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
-from fedsketch.engines.driver import drive, prepare
+from fedsketch.engines.driver import drive
+from fedsketch.engines.hub import Done, wait_until
+from fedsketch.engines.node import Node
+from fedsketch.engines.preparation import Job, prepare
 from fedsketch.errors import FedsketchError
-from fedsketch.protocol.client import Clients
-from fedsketch.protocol.replica import pick_device
 from fedsketch.protocol.settings import Settings
-from fedsketch.protocol.setup import Setup
-from fedsketch.tasks import load_task
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
-_SHORTEST_NAP, _LONGEST_NAP = 1e-4, 0.02
+_MESSAGE, _END, _PLACE, _GOODBYE = range(4)  # MPI tags. A letter or its replies are messages and then an end
 
 
 def _mpi() -> Any:
@@ -35,27 +35,68 @@ def _mpi() -> Any:
     return MPI
 
 
-def _wait(ready: Callable[[], object]) -> None:
-    """Naps for a twentieth of the time waited so far, so a long wait costs no CPU and a short one no delay."""
-    began = time.monotonic()
-    while not ready():
-        time.sleep(min(max(_SHORTEST_NAP, (time.monotonic() - began) / 20), _LONGEST_NAP))
+class _Inbox:
+    """Takes each rank's messages in order, and never waits for one that has stalled half-way."""
+
+    def __init__(self, world: "Intracomm") -> None:
+        self._world = world
+        self._arriving: dict[int, tuple[Any, int, bytearray]] = {}
+
+    def take(self, rank: int) -> tuple[int, bytes] | None:
+        status = _mpi().Status()
+        if rank not in self._arriving and self._world.Iprobe(rank, status=status):
+            buffer = bytearray(status.Get_count())
+            self._arriving[rank] = self._world.Irecv(buffer, rank, status.tag), status.tag, buffer
+        if rank not in self._arriving or not self._arriving[rank][0].Test():
+            return None
+        _, tag, buffer = self._arriving.pop(rank)
+        return tag, bytes(buffer)
 
 
-def _finish(requests: list[Any]) -> None:
-    _wait(lambda: _mpi().Request.Testall(requests))
+class _Link:
+    def __init__(self, world: "Intracomm") -> None:
+        self._world, self._inbox = world, _Inbox(world)
+        self._sending: list[Any] = []
+        self._ranks: list[int] = []
+        self._own: Node | None = None
+        self._own_letter: list[bytes] | None = None
+        self.busy: set[int] = set()
 
+    def deal(self, job: Job, settings: Settings) -> None:
+        size, clients = self._world.Get_size(), job.task.clients
+        count = clients if size > clients else size
+        self._ranks = [(node + 1) % size for node in range(count)]
+        self._own = Node(count - 1, count, settings, job.task) if 0 in self._ranks else None
+        self._sending += [self._world.Isend(str(count).encode(), rank, _PLACE) for rank in self._ranks if rank]
 
-def _receive(world: "Intracomm", source: int) -> bytes:
-    status = _mpi().Status()
-    _wait(lambda: world.Iprobe(source, status=status))
-    buffer = bytearray(status.Get_count())
-    _finish([world.Irecv(buffer, status.source)])
-    return bytes(buffer)
+    def nodes(self) -> list[int]:
+        return self._ranks
 
+    def send(self, node: int, letter: list[bytes]) -> None:
+        if node == 0:
+            self._own_letter = letter
+            return
+        self.busy.add(node)
+        self._sending += [self._world.Isend(data, node, _MESSAGE) for data in letter]
+        self._sending.append(self._world.Isend(b"", node, _END))
 
-def _clients_of(rank: int, ranks: int, clients: int) -> range:
-    return range((rank - 1) % ranks, clients, ranks)
+    def poll(self) -> Iterator[tuple[int, bytes | Done]]:
+        self._sending = [request for request in self._sending if not request.Test()]
+        if self._own and self._own_letter is not None:
+            letter, self._own_letter = self._own_letter, None
+            yield from ((0, reply) for reply in self._own.answer(letter))
+            yield 0, Done()
+        for rank in list(self.busy):
+            while rank in self.busy and (arrived := self._inbox.take(rank)):
+                if arrived[0] == _END:
+                    self.busy.remove(rank)
+                yield rank, Done() if arrived[0] == _END else arrived[1]
+
+    def close(self, seconds: float) -> bool:
+        """Sends every rank home. False if one is stuck."""
+        self._own_letter = None
+        self._sending += [self._world.Isend(b"", rank, _GOODBYE) for rank in range(1, self._world.Get_size())]
+        return wait_until(lambda: not (list(self.poll()) or self.busy or self._sending), seconds)
 
 
 def _share_machine(world: "Intracomm") -> int:
@@ -66,40 +107,42 @@ def _share_machine(world: "Intracomm") -> int:
     return machine.Get_rank()
 
 
-def _send_all(world: "Intracomm", message: bytes, clients: int) -> None:
-    _finish([world.Isend(message, rank) for rank in range(1, min(world.Get_size(), clients + 1))])
-
-
-def _serve(world: "Intracomm", settings: Settings) -> FedsketchError | None:
-    """A refusal before the start is returned, and the other ranks are sent home, so that it is one line."""
+def _serve(world: "Intracomm", settings: Settings) -> BaseException | None:
+    """A refusal or a Ctrl-C is returned once the other ranks are home, so that it is one line."""
+    link, ending = _Link(world), None
     try:
-        job, ranks = prepare(settings, "mpi"), world.Get_size()
-    except FedsketchError as refusal:
-        _send_all(world, b"", settings.clients)
-        return refusal
-    held = _clients_of(0, ranks, settings.clients)
-    own = Clients(job.server.setup, job.task, held, job.server.replica.device) if held else None
-
-    def exchange(message: bytes) -> list[bytes]:
-        _send_all(world, message, settings.clients)
-        uploads = own.handle(message) if own else []
-        while job.server.expects_uploads and len(uploads) < settings.clients:
-            uploads.append(_receive(world, _mpi().ANY_SOURCE))
-        return uploads
-
-    drive(job, exchange)
-    return None
+        job = prepare(settings, "mpi")
+        link.deal(job, settings)
+        drive(job, link)
+    except (FedsketchError, KeyboardInterrupt) as error:
+        ending = error
+    if not link.close(settings.timeout):
+        print(f"fedsketch: rank {min(link.busy, default=1)} does not answer, so the job is aborted", file=sys.stderr)
+        if ending:
+            _abort(world, ending)
+        world.Abort(0)
+    return ending
 
 
-def _train(world: "Intracomm", held: range, local_rank: int) -> None:
-    message = _receive(world, 0)
-    if not message:
+def _train(world: "Intracomm", settings: Settings, local_rank: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # rank 0 ends the run, when the round is done
+    inbox, arrived = _Inbox(world), list[tuple[int, bytes]]()
+
+    def receive() -> tuple[int, bytes]:
+        wait_until(lambda: arrived.extend(filter(None, [inbox.take(0)])) or arrived)
+        return arrived.pop()
+
+    tag, data = receive()
+    if tag == _GOODBYE:
         return
-    setup = Setup.from_start(message)
-    clients = Clients(setup, load_task(setup.settings), held, pick_device(setup.settings.device, local_rank))
-    while uploads := clients.handle(message):
-        _finish([world.Isend(upload, 0) for upload in uploads])
-        message = _receive(world, 0)
+    node, letter = Node(world.Get_rank() - 1, int(data), settings, local_rank=local_rank), list[bytes]()
+    for tag, data in iter(receive, (_GOODBYE, b"")):
+        if tag == _MESSAGE:
+            letter.append(data)
+            continue
+        requests = [world.Isend(reply, 0, _MESSAGE) for reply in node.answer(letter)] + [world.Isend(b"", 0, _END)]
+        wait_until(lambda: _mpi().Request.Testall(requests))  # noqa: B023
+        letter = []
 
 
 def _abort(world: "Intracomm", error: BaseException) -> NoReturn:
@@ -116,18 +159,17 @@ def _abort(world: "Intracomm", error: BaseException) -> NoReturn:
 
 
 def run(settings: Settings) -> None:
-    world, settings = _mpi().COMM_WORLD, settings.model_copy(update={"clients": settings.clients or 8})
-    rank, ranks, refusal = world.Get_rank(), world.Get_size(), None
+    world, ending = _mpi().COMM_WORLD, None
     try:
         local_rank = _share_machine(world)
-        if rank == 0:
-            refusal = _serve(world, settings)
-        elif held := _clients_of(rank, ranks, settings.clients):
-            _train(world, held, local_rank)
-        _finish([world.Ibarrier()])
+        if world.Get_rank() == 0:
+            ending = _serve(world, settings)
+        else:
+            _train(world, settings, local_rank)
+        wait_until(world.Ibarrier().Test)
     except BaseException as error:
-        if ranks == 1:
+        if world.Get_size() == 1:
             raise
         _abort(world, error)
-    if refusal:
-        raise refusal
+    if ending:
+        raise ending

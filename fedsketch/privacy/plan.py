@@ -1,39 +1,49 @@
 """The plan: one frozen object gives the sampler, the bound, the noise and the epsilon that they earn.
 
-Claim: if each example moves the sum of the tables by at most `clip_norm`, the noisy sums of all the
-steps are (epsilon, delta)-DP for adding or removing one example. In each step an example lives on one
-client and joins independently at `sample_rate`, so a step is the Poisson-sampled Gaussian mechanism,
-and all that follows it is post-processing. A round is one step, or `local_steps` of them with worker
-noise on each. tests/test_privacy.py measures each premise.
+Claim: if each unit moves the sum of the tables by at most `clip_norm`, the noisy sums of all the steps are
+(epsilon, delta)-DP for adding or removing one unit. In each step a unit lives on one client and joins independently
+at `sample_rate`, so a step is the Poisson-sampled Gaussian mechanism, and all that follows it is post-processing.
+Where the sample is no secret, it is the plain Gaussian mechanism, in the steps that the unit joins. docs/privacy.md
+has the proofs, and tests/test_privacy.py measures each premise.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from scipy.stats import binom
 from torch import Tensor
 
 from fedsketch.errors import FedsketchError
-from fedsketch.privacy import accounting
-from fedsketch.privacy.randomness import Source
-from fedsketch.privacy.traits import Noise
+from fedsketch.privacy import accounting, cohorts
+from fedsketch.privacy.randomness import Source, add_noise
+from fedsketch.privacy.traits import Noise, Unit
 
 
 @dataclass(frozen=True)
 class Plan:
-    sample_rate: float
+    sample_rate: float  # of examples or of clients, by the unit
     rounds: int
     clip_norm: float | None  # None: nothing is clipped
     noise: Noise | None  # who adds it; None: no privacy
     noise_multiplier: float
     delta: float
     repeatable_seed: int | None = None  # voids the guarantee
-    local_steps: int = 1
+    local_steps: int = 1  # releases in a round
+    unit: Unit = "example"
+    clients: int = 1
+    cohort_seed: int = 0  # for cohorts that are public
+    quorum: float = 1.0  # the share of a cohort without which its round is abandoned
+    colluders: int = 1  # members whose shares of the noise an observer may know
+    count_share: float = 0.0  # how much of the bound goes to counting the units that were not clipped
 
     def __post_init__(self) -> None:
         if not 0 < self.sample_rate <= 1 or self.rounds < 1:
             raise FedsketchError(f"cannot run {self.rounds} rounds at a sample rate of {self.sample_rate}")
-        if self.local_steps < 1:
-            raise FedsketchError(f"a round needs at least one step, not {self.local_steps}")
+        if self.local_steps < 1 or (self.local_steps > 1 and self.unit == "client"):
+            raise FedsketchError(f"a round cannot make {self.local_steps} releases for each {self.unit}")
+        if not (0 < self.quorum <= 1 and self.colluders >= 1 and 0 <= self.count_share < 1):
+            raise FedsketchError("the quorum, the colluders or the count's share of the bound is out of range")
         if self.noise is None:
             return
         if self.local_steps > 1 and self.noise != "worker":
@@ -53,40 +63,108 @@ class Plan:
         return self.rounds * self.local_steps
 
     @property
-    def uploads_await_noise(self) -> bool:
-        """If so a client must send its table as it is: even rounding it would raise the sensitivity."""
-        return self.noise == "server"
+    def table_bound(self) -> float:
+        """With its count, of `count_share * clip_norm` either way, a clipped table has norm `clip_norm`."""
+        return math.inf if self.clip_norm is None else self.clip_norm * math.sqrt(1 - self.count_share**2)
 
-    def _source(self, *purpose: object) -> Source:
+    def source(self, *purpose: object) -> Source:
         return Source(None if self.repeatable_seed is None else repr((self.repeatable_seed, *purpose)))
 
-    def _noised(self, table: Tensor, source: Source) -> Tensor:
-        assert self.clip_norm is not None
-        noise = source.normal(table.numel()).mul_(self.noise_multiplier * self.clip_norm)
-        # Adding in float64 and rounding once hides the low bits that attacks on floating-point noise read.
-        return noise.to(table.device).view_as(table).add_(table).to(table.dtype)
+    # Who joins
+
+    @property
+    def samples_clients(self) -> bool:
+        return self.unit == "client" and self.sample_rate < 1
+
+    @property
+    def cohorts_are_secret(self) -> bool:
+        return self.samples_clients and self.noise == "server"
 
     def sample(self, examples: int, client: int, step: int) -> Tensor:
-        return self._source("sample", client, step).poisson_sample(examples, self.sample_rate)
+        return self.source("sample", client, step).poisson_sample(examples, self.sample_rate)
 
-    def leave_client(self, table: Tensor, client: int, step: int) -> Tensor:
-        """A client's clipped sum as it may be uploaded. Steps are counted over the whole run."""
-        return self._noised(table, self._source("worker", client, step)) if self.noise == "worker" else table
+    def cohort(self, round: int) -> Sequence[int]:
+        """The round's clients, ascending. Only the server draws a secret cohort, and only once."""
+        if self.cohorts_are_secret:
+            return self.source("cohort", round).poisson_sample(self.clients, self.sample_rate).tolist()
+        if self.samples_clients:
+            return cohorts.members(self.cohort_seed, self.clients, self.sample_rate, round)
+        return range(self.clients)
+
+    @property
+    def schedule(self) -> cohorts.Schedule:
+        rate = self.sample_rate if self.samples_clients else 1
+        return cohorts.schedule(self.cohort_seed, self.clients, rate, self.rounds)
+
+    def fewest(self, members: int) -> int:
+        """How many of a cohort's members make a quorum."""
+        return math.ceil(self.quorum * members - 1e-9)
+
+    # The noise
+
+    def own_multiplier(self, members: int) -> float:
+        """The noise that one member adds. Without the colluders', the shares of a quorum make up the whole."""
+        if self.noise != "shared":
+            return self.noise_multiplier if self.noise == "worker" else 0.0
+        if (honest := self.fewest(members) - self.colluders) < 1:
+            raise FedsketchError(f"a quorum of {self.fewest(members)} may be all colluders, and so add no secret noise")
+        return self.noise_multiplier / math.sqrt(honest)
+
+    def total_multiplier(self, members: int, present: int) -> float:
+        """The noise in a round's sum."""
+        if self.noise == "server":
+            return self.noise_multiplier
+        return self.own_multiplier(members) * math.sqrt(present * self.local_steps)
+
+    def _noised(self, table: Tensor, multiplier: float, *purpose: object) -> Tensor:
+        assert self.clip_norm is not None
+        return add_noise(table, multiplier * self.clip_norm, self.source(*purpose))
+
+    def leave_client(self, table: Tensor, client: int, step: int, members: int = 1) -> Tensor:
+        """A client's clipped table as it may be used. Steps are counted over the whole run."""
+        if self.noise in (None, "server"):
+            return table
+        table = table.double() if self.noise == "shared" else table
+        return self._noised(table, self.own_multiplier(members), "worker", client, step)
 
     def leave_server(self, total: Tensor, round: int) -> Tensor:
         """The sum of the uploads as it may be used."""
-        return self._noised(total, self._source("server", round)) if self.noise == "server" else total
+        return self._noised(total, self.noise_multiplier, "server", round) if self.noise == "server" else total
+
+    # What it earns
+
+    def event(self, rounds: int) -> tuple[float, int]:
+        """The sample rate that may be counted on, and the most steps that a unit is exposed to in `rounds` rounds."""
+        if self.unit == "example" or self.cohorts_are_secret:
+            return self.sample_rate, rounds * self.local_steps
+        return 1.0, self.schedule.most_turns[rounds]
 
     def epsilon(self, rounds: int | None = None) -> float | None:
         """Against whoever sees the model or the broadcasts, after `rounds` rounds. None without noise.
 
-        Under worker noise only the example's own client's noise counts, so any others may collude.
+        Under worker noise only the unit's own client's noise counts, so any others may collude.
         """
         if self.noise is None:
             return None
-        rounds = self.rounds if rounds is None else rounds
-        return accounting.epsilon(self.noise_multiplier, self.sample_rate, rounds * self.local_steps, self.delta)
+        rate, steps = self.event(self.rounds if rounds is None else rounds)
+        return accounting.epsilon(self.noise_multiplier, rate, steps, self.delta)
+
+    def epsilon_if_cohorts_are_seen(self) -> float | None:
+        """Half of delta goes to the chance that a client takes more turns than are accounted."""
+        if not self.cohorts_are_secret:
+            return self.epsilon()
+        turns = int(binom.isf(self.delta / 2, self.rounds, self.sample_rate))
+        return accounting.epsilon(self.noise_multiplier, 1.0, turns, self.delta / 2)
 
     def epsilon_against_server(self) -> float | None:
-        """None where the server is trusted."""
-        return self.epsilon() if self.noise == "worker" else None
+        """None where the server is trusted. Under shared noise it must follow the secure sum."""
+        return None if self.noise == "server" else self.epsilon()
+
+    def epsilon_against_cheating_server(self) -> float | None:
+        """If it breaks the secure sum and reads a client's table, only that client's share of the noise counts."""
+        if self.noise != "shared":
+            return self.epsilon_against_server()
+        share = self.own_multiplier(self.schedule.largest)
+        if share < accounting.LEAST_MULTIPLIER:
+            return math.inf
+        return accounting.epsilon(share, *self.event(self.rounds), self.delta)

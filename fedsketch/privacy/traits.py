@@ -1,8 +1,8 @@
 """What a method declares about its workers, and the noise modes that this leaves sound.
 
-Server noise is calibrated to a sum of clipped tables, so it covers a method only if each worker uploads its
-table as it is and keeps nothing of it. Worker noise covers every method: all that a worker computes or
-remembers is then a function of its noisy tables, and the plan charges for each of those.
+Server noise and shared noise are calibrated to a sum of clipped tables, so they cover a method only if each worker
+uploads its table and keeps nothing of it. Worker noise covers every method: all that a worker computes or remembers
+is then a function of its noisy tables, and the plan charges for each of those.
 """
 
 from dataclasses import dataclass
@@ -10,7 +10,8 @@ from typing import Literal
 
 from fedsketch.errors import FedsketchError
 
-Noise = Literal["server", "worker"]
+Noise = Literal["server", "worker", "shared"]
+Unit = Literal["example", "client"]
 
 
 @dataclass(frozen=True)
@@ -20,26 +21,24 @@ class Traits:
     answers: bool  # it releases more in a second exchange
     steps_locally: bool  # it moves its weights by its own tables within a round
 
-    @property
-    def obstacles(self) -> list[str]:
-        """What workers do that server noise would come too late for."""
+    def obstacles(self, unit: Unit) -> list[str]:
+        """What workers do that noise on the sum would come too late for. A client's clip follows its local steps."""
         deeds = {
             "carry examples across rounds": self.remembers,
             "compress nonlinearly": self.nonlinear,
             "answer a second request": self.answers,
-            "take local steps": self.steps_locally,
+            "take local steps": self.steps_locally and unit == "example",
         }
         return [deed for deed, done in deeds.items() if done]
 
-    @property
-    def least_noise(self) -> Noise:
-        return "worker" if self.obstacles else "server"
+    def least_noise(self, unit: Unit) -> Noise:
+        return "worker" if self.obstacles(unit) else "server"
 
-    def require_accounted(self, method: str, noise: Noise | None) -> None:
-        if noise not in (None, "worker") and self.obstacles:
+    def require_accounted(self, method: str, unit: Unit, noise: Noise | None) -> None:
+        if noise not in (None, "worker") and self.obstacles(unit):
             raise FedsketchError(
                 f"{noise} noise cannot be accounted for method {method}, whose workers would "
-                f"{' and '.join(self.obstacles)} before any noise: use --noise worker"
+                f"{' and '.join(self.obstacles(unit))} before the whole noise: use --noise worker"
             )
 
 

@@ -1,141 +1,152 @@
-"""The clients' step: sample, sketch each example, clip, sum, add worker noise, compress, encode."""
+"""The clients' side of the round: follow the broadcasts, and answer each of the server's calls at most once."""
 
-import contextlib
-import logging
-from collections.abc import Iterable, Iterator
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from fedsketch.clipping.batches import Batch, mapped, size_of, take
 from fedsketch.errors import FedsketchError
 from fedsketch.methods import sparse
 from fedsketch.methods.base import Tensors
-from fedsketch.protocol import wire
-from fedsketch.protocol.quantising import dequantise, quantise
-from fedsketch.protocol.replica import Replica, learning_rate
+from fedsketch.privacy.secure_sum import Member
+from fedsketch.protocol import uploads, wire
+from fedsketch.protocol.accounts import Accounts
+from fedsketch.protocol.quantising import quantise
+from fedsketch.protocol.replica import Replica
 from fedsketch.protocol.setup import Setup
+from fedsketch.protocol.tables import Tables
 from fedsketch.protocol.task import Task
 from fedsketch.protocol.wire import Kind, Message
 
 
-@contextlib.contextmanager
-def discreetly(who: str) -> Iterator[None]:
-    """For code that reads examples. An engine may carry an error to the server, and its text may depend on them."""
-    try:
-        yield
-    except Exception:
-        logging.getLogger(__name__).exception("%s failed", who)
-        raise FedsketchError(f"{who} failed, and the cause is in its own log") from None
+def hello(held: range, kernels: str = "cpu", refusal: str = "") -> bytes:
+    texts = {name: wire.pack_bytes(text.encode()) for name, text in (("kernels", kernels), ("refusal", refusal[:1000]))}
+    return Message(Kind.HELLO, 0, {"held": torch.tensor([held.start, held.step]), **texts}).encode()
+
+
+LOST = Message(Kind.LOST, 0, {}).encode()
 
 
 class Clients:
     """The clients that one process holds. They share a replica, whose weights follow the broadcasts alone."""
 
-    def __init__(self, setup: Setup, task: Task, ids: Iterable[int], device: torch.device) -> None:
-        self._plan, self._bits, self._task = setup.plan, setup.upload_bits, task
-        self._memory: dict[int, Tensors] = {client: {} for client in ids}  # what the method keeps for each
-        with discreetly("reading a client's data"):
-            self._data, self._epoch = {client: _on(device, task.client_data(client)) for client in self._memory}, 0
-        self._last: Kind | None = None  # the last message that was accepted
-        self.replica = Replica(setup.settings, task, device)
+    def __init__(self, setup: Setup, task: Task, held: range, device: torch.device, ledger: Path | None = None) -> None:
+        self.setup, self.held, self._plan = setup, held, setup.plan
+        self._accounts = Accounts(ledger, setup.plan, held, task.client_name) if ledger else None
+        self.replica = Replica(setup, task, device)
+        self.tables = Tables(self.replica, task, held)
+        self.restore(None)
 
-    def handle(self, data: bytes) -> list[bytes]:
-        """Each client's reply. Nothing is answered twice, and no round beyond the plan."""
-        replica, message = self.replica, wire.decode(data, self.replica.device)
-        current = self._last is not None and message.round == replica.round < self._plan.rounds
-        if message.kind == Kind.REQUEST and current and self._last != Kind.REQUEST:
-            return self._answers(message.tensors.get("index"))
-        if message.kind == Kind.START and self._last is None:
-            replica.weights.copy_(message.tensors["weights"])
-        elif message.kind == Kind.UPDATE and current:
-            broadcast = dequantise(message.tensors)
-            for memory in self._memory.values():
-                replica.method.settle(broadcast, replica.round, memory)
-            replica.apply(broadcast)
+    def handle(self, data: bytes) -> Iterator[bytes]:
+        """The replies, each made as it is taken."""
+        message = wire.decode(data, self.replica.device)
+        if message.kind == Kind.START:
+            yield self._start(message)
+        elif message.kind == Kind.UPDATE:
+            self._update(message)
+        elif message.kind == Kind.ASK:
+            yield from self._uploads(message)
+        elif message.kind == Kind.REQUEST:
+            yield from self._answers(message)
+        elif message.kind == Kind.SECURE:
+            yield from self._secure(message.client, message.tensors, message.phase, message.round)
+        elif message.kind == Kind.SAVE:  # only methods whose tables have all their noise keep a memory
+            yield from (Message(Kind.MEMORY, 0, memory, client).encode() for client, memory in self._memory.items())
+        elif message.kind == Kind.MEMORY and message.client in self.held:
+            self._memory[message.client] = message.tensors
         else:
-            raise FedsketchError(
-                f"a client in round {replica.round} received {message.kind.name} for round {message.round}"
-            )
-        self._last = message.kind
-        return self._uploads() if replica.round < self._plan.rounds else []
+            raise FedsketchError(f"a client received a message of kind {message.kind.name}")
 
-    def _encode(self, kind: Kind, client: int, tensors: Tensors) -> bytes:
-        return Message(kind, self.replica.round, quantise(tensors, self._bits), client, self.replica.kernels).encode()
+    def _start(self, message: Message) -> bytes:
+        if Setup.from_start(message).as_json() != self.setup.as_json():
+            raise FedsketchError("the server changed the plan during the run")
+        if self._accounts and self._asked < 0:
+            self._accounts.require_room(message.round)
+        self.replica.restore(wire.under("replica", message.tensors))
+        self._in_step, self._taking_part = True, []
+        return hello(self.held, self.replica.kernels)
 
-    def _answers(self, index: Tensor | None) -> list[bytes]:
-        method = self.replica.method
+    def _update(self, message: Message) -> None:
+        self._in_step &= message.tag == self.replica.applied
+        self._taking_part, self._members = [], {}
+        if self._in_step:
+            self.replica.apply(message, self._memory.values())
+
+    def _encode(self, kind: Kind, client: int, tensors: Tensors, phase: int = 0) -> bytes:
+        return Message(kind, self.replica.round, tensors, client, self._tag, phase).encode()
+
+    def _uploads(self, ask: Message) -> Iterator[bytes]:
+        replica, plan = self.replica, self._plan
+        if not self._asked < ask.round < plan.rounds:
+            raise FedsketchError(f"a client answers no round twice and none beyond the plan, as {ask.round + 1} is")
+        tensors, self._taking_part, self._members = replica.turn_to(ask), [], {}
+        self._in_step = self._in_step and ask.tag == replica.tag and replica.matches(tensors["course"][1:])
+        if not self._in_step:
+            yield LOST
+            return
+        self._asked, self._tag, self.tables.gain = ask.round, ask.tag, float(tensors["course"][0])
+        if not 0 < self.tables.gain < math.inf:
+            raise FedsketchError("the server asked for a clip norm that is not positive and finite")
+        cohort = sorted(set(tensors["cohort"].tolist())) if plan.cohorts_are_secret else plan.cohort(ask.round)
+        clients = [client for client in cohort if client in self.held]
+        self._taking_part = self._accounts.charge(clients, len(cohort)) if self._accounts else clients
+        if plan.noise == "shared":
+            self._members = {client: {} for client in self._taking_part}
+            for client in self._taking_part:
+                yield from self._secure(client, {}, 0, ask.round)
+            return
+        remembers = replica.method.traits.remembers
+        for client, table in zip(self._taking_part, self.tables.of(self._taking_part, len(cohort)), strict=True):
+            memory = self._memory[client] if remembers else {}
+            yield self._encode(Kind.UPLOAD, client, uploads.upload(replica, table, client, memory))
+
+    def _answers(self, request: Message) -> Iterator[bytes]:
+        method, index = self.replica.method, request.tensors.get("index")
         if index is None or not sparse.is_index(index, method.size):
             raise FedsketchError(f"received a request that does not hold ascending coordinates below {method.size}")
-        self._last = Kind.REQUEST
-        return [
-            self._encode(Kind.ANSWER, client, {"exact": method.answer(index, memory)})
-            for client, memory in self._memory.items()
-        ]
+        clients, self._taking_part = self._taking_part if request.round == self._asked else [], []
+        for client in clients:
+            exact = {"exact": method.answer(index, self._memory[client])}
+            yield self._encode(Kind.ANSWER, client, quantise(exact, self.setup.bits))
 
-    def _uploads(self) -> list[bytes]:
-        replica, redrawn = self.replica, self._task.redrawn_data
-        epoch = int(replica.round * self._plan.local_steps * self._plan.sample_rate)
-        if redrawn and epoch != self._epoch:
-            with discreetly("reading a client's data"):
-                self._data = {client: _on(replica.device, redrawn(client, epoch)) for client in self._memory}
-            self._epoch = epoch
-        return [
-            self._encode(Kind.UPLOAD, client, replica.method.upload(self._local_steps(client), replica.round, memory))
-            for client, memory in self._memory.items()
-        ]
+    def _secure(self, client: int, request: Tensors, phase: int, round: int) -> Iterator[bytes]:
+        if round != self._asked or client not in self._members:
+            return
+        terms = self.setup.terms(round, self.replica.method.cells + bool(self._plan.count_share))
 
-    def _local_steps(self, client: int) -> Tensor:
-        """The sum of the round's tables. Between two of them the client moves by its own, after its noise."""
-        replica, steps = self.replica, self._plan.local_steps
-        first = replica.round * steps
-        table = self._table(client, first)
-        if steps == 1:
-            return table
-        settings, shared, total = replica.settings, replica.weights.clone(), table.clone()
-        assert settings.batch_size is not None
-        rate = learning_rate(settings, replica.round) * settings.clients / settings.batch_size
-        try:
-            for step in range(first + 1, first + steps):
-                replica.weights.sub_(replica.method.unsketch(table, replica.round), alpha=rate)
-                table = self._table(client, step)
-                total += table
-        finally:
-            replica.weights.copy_(shared)
-        return total
+        def values() -> Tensor:
+            (table,) = self.tables.of([client], len(terms.members))
+            return self.setup.grid(len(terms.members)).encode(table.cpu())
 
-    def _table(self, client: int, step: int) -> Tensor:
-        """The only place that computes on examples: one sample's table, with the worker's noise if it has any."""
-        replica, data = self.replica, self._data[client]
-        with discreetly(f"client {client}"):
-            batch = take(data, self._plan.sample(size_of(data), client, step).to(replica.device))
-            if self._plan.clip_norm is None:
-                table = replica.method.sketch(replica.gradient(self._task.loss, [batch]), replica.round)
-            else:
-                table = replica.clipper(batch, replica.method.hash_seed(replica.round)).table
-            return self._plan.leave_client(table, client, step)
+        member = Member(terms, client, self._members[client])
+        yield self._encode(Kind.SECURE, client, member.respond({k: x.cpu() for k, x in request.items()}, values), phase)
 
     def export(self) -> Tensors:
         """All that carries over to the next message, for engines whose processes do not."""
-        assert self._last is not None
-        owners = {"replica": self.replica.state, **{str(client): memory for client, memory in self._memory.items()}}
-        states = {f"{owner}.{name}": x for owner, state in owners.items() for name, x in state.items()}
-        return {"weights": self.replica.weights, "progress": torch.tensor([self.replica.round, self._last]), **states}
+        marks = torch.tensor([self._asked, self._in_step, self.tables.gain], dtype=torch.float64)
+        return {
+            "marks": marks,
+            "taking_part": torch.tensor(self._taking_part, dtype=torch.int64),
+            **wire.prefixed("replica", self.replica.export()),
+            **wire.of_clients("memory", self._memory),
+            **wire.of_clients("member", self._members),
+        }
 
     def restore(self, state: Tensors | None) -> None:
         """Returns to an exported state, or with None to before the start."""
-        replica = self.replica
-        replica.round, replica.state, self._last = 0, {}, None
-        self._memory = {client: {} for client in self._memory}
-        for key, x in (state or {}).items():
-            owner, _, name = key.partition(".")
-            if key == "weights":
-                replica.weights.copy_(x)
-            elif key == "progress":
-                replica.round, self._last = int(x[0]), Kind(int(x[1]))
-            else:
-                (replica.state if owner == "replica" else self._memory[int(owner)])[name] = x.to(replica.device)
-
-
-def _on(device: torch.device, batch: Batch) -> Batch:
-    return mapped(batch, lambda x: x.to(device))
+        self._asked, self._in_step, self._tag = -1, False, 0  # the last round that was answered, and its tag
+        self._taking_part: list[int] = []  # in that round, until its second request
+        self._memory: defaultdict[int, Tensors] = defaultdict(dict)  # what the method keeps for each client
+        self._members: dict[int, Tensors] = {}  # each client's secrets in the round's secure sum
+        if state is None:
+            return
+        self.replica.restore(wire.under("replica", state))
+        asked, in_step, self.tables.gain = state["marks"].tolist()
+        self._asked, self._in_step, self._tag = int(asked), bool(in_step), self.replica.tag
+        self._taking_part = state["taking_part"].tolist()
+        memories = {name: x.to(self.replica.device) for name, x in wire.under("memory", state).items()}
+        self._memory.update(wire.by_client(memories))
+        self._members = wire.by_client(wire.under("member", state))

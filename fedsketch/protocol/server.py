@@ -1,120 +1,210 @@
-"""The server's step: check, sum, add server noise, ask again if the method does, broadcast, update."""
+"""The server's side of the round: ask, check, sum, add server noise, ask again if the method does, and update."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+import functools
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import torch
 
-from fedsketch.clipping.batches import mapped, size_of, take
 from fedsketch.errors import FedsketchError
 from fedsketch.methods import sparse
 from fedsketch.methods.base import Tensors
-from fedsketch.protocol import wire
+from fedsketch.privacy.secure_sum import Abandoned, Summer
+from fedsketch.protocol import uploads, wire
+from fedsketch.protocol.gathering import Gathering, Masked, Plain
 from fedsketch.protocol.quantising import dequantise, quantise
 from fedsketch.protocol.replica import Replica
 from fedsketch.protocol.setup import Setup
+from fedsketch.protocol.steering import Steering
 from fedsketch.protocol.task import Task
 from fedsketch.protocol.wire import Kind, Message
 
-_EVAL_BATCH = 1000
 
+@dataclass
+class Outcome:
+    """Of one round. Bytes are for one client that takes part."""
 
-def _form(tensors: Tensors) -> str:
-    return " and ".join(
-        f"{name!r} as {' x '.join(map(str, x.shape))} {str(x.dtype).removeprefix('torch.')} values"
-        for name, x in sorted(tensors.items())
-    )
+    upload: float = 0
+    download: float = 0
+    abandoned: str | None = None  # why
+    figures: dict[str, float] = field(default_factory=dict)
 
 
 class Server:
-    def __init__(self, setup: Setup, task: Task, device: torch.device) -> None:
-        self.setup, self._task = setup, task
-        self.replica = Replica(setup.settings, task, device)
-        self.kernels = {self.replica.kernels}  # all that the server and the clients have used
-        self._test = mapped(task.test_data, lambda x: x.to(device))
-        self._state: Tensors = {}
-        self._pending: Tensors | None = None  # the first exchange's mean, while the second is under way
-        method = self.replica.method
-        self._upload_form = self._form_of(method.upload(self.replica.weights.new_zeros(method.cells), 0, {}))
-        # A model that mixes examples is refused here, on public data, before any client runs it.
-        self.replica.clipper(take(self._test, slice(4)))
+    """A round is `open_round`, and then exchanges: `calls`, `receive` and `close_exchange`, until that returns."""
 
-    @property
-    def expects_uploads(self) -> bool:
-        return self.replica.round < self.setup.plan.rounds
+    def __init__(self, setup: Setup, task: Task, device: torch.device) -> None:
+        self.setup, self._plan, self._files = setup, setup.plan, task.files
+        self.replica = Replica(setup, task, device)
+        self.steering = Steering(self.replica)
+        self.dropped: Counter[str] = Counter()  # messages, by their fault
+        self.memories: dict[int, Tensors] = {}  # the clients', across a stop
+        self._state: Tensors = {}
+        self._updates: deque[bytes] = deque()  # the latest, as long as they are smaller than the model
+        self._gathering: Gathering | None = None
+        self._examples: dict[float, Tensors] = {}
 
     def start(self) -> bytes:
-        tensors = {"setup": wire.pack_text(self.setup.as_json()), "weights": self.replica.weights}
-        return Message(Kind.START, 0, tensors).encode()
+        """All that a node needs to join."""
+        tensors = {"setup": wire.pack_bytes(self.setup.as_json().encode())}
+        tensors |= wire.prefixed("file", {name: wire.pack_bytes(data) for name, data in self._files.items()})
+        return Message(Kind.START, self.replica.round, tensors | wire.prefixed("replica", self.replica.export())).encode()
 
-    def step(self, uploads: Sequence[bytes]) -> bytes:
-        """One message from each client, in any order, becomes a second request or the round's broadcast."""
-        plan, method, round = self.setup.plan, self.replica.method, self.replica.round
-        if not self.expects_uploads:
+    def updates_since(self, applied: int) -> list[bytes] | None:
+        """None if `start` is the shorter way to catch up."""
+        missed = self.replica.applied - applied
+        return list(self._updates)[len(self._updates) - missed :] if missed <= len(self._updates) else None
+
+    def example_upload(self) -> Message:
+        """Every upload has this one's form and size."""
+        replica = self.replica
+        if replica.compression not in self._examples:
+            zeros = replica.weights.new_zeros(replica.method.cells + bool(self._plan.count_share))
+            self._examples[replica.compression] = uploads.upload(replica, zeros, 0, {})
+        return Message(Kind.UPLOAD, replica.round, self._examples[replica.compression], tag=replica.tag)
+
+    def open_round(self) -> bool:
+        """False if the round is passed over, because its cohort is too small for a secure sum."""
+        replica, plan = self.replica, self._plan
+        if replica.round >= plan.rounds:
             raise FedsketchError(f"the plan covers {plan.rounds} rounds, and they are over")
-        if self._pending is not None:
-            example = {"exact": self.replica.weights.new_zeros(len(self._pending["requested"]))}
-            answers = self._sum(uploads, Kind.ANSWER, self._form_of(example), lambda answer: answer)
-            mean, self._pending = self._pending | self._mean(answers), None
-            return self._update(mean)
-        total = self._sum(uploads, Kind.UPLOAD, self._upload_form, method.summand)
-        if plan.uploads_await_noise:
-            total = {"table": plan.leave_server(total["table"], round)}
-        mean = self._mean(total)
-        requested = method.request(mean, round)
-        if requested is None:
-            return self._update(mean)
-        self._pending = mean | {"requested": requested}
-        return Message(Kind.REQUEST, round, {"index": sparse.narrow(requested, method.size)}).encode()
+        self._cohort, self._outcome = plan.cohort(replica.round), Outcome()
+        course = torch.cat([torch.tensor([self.steering.gain], dtype=torch.float64), replica.fingerprint()])
+        self._call: Message | None = Message(Kind.ASK, replica.round, {"course": course, **replica.steered()}, 0, replica.tag)
+        self._outcome.download += len(self._call.encode())
+        self._first_mean: Tensors | None = None
+        if plan.noise != "shared":
+            self._gathering = Plain(self.example_upload(), self._cohort, functools.partial(uploads.summand, replica))
+            return True
+        try:
+            terms = self.setup.terms(replica.round, replica.method.cells + bool(plan.count_share))
+        except FedsketchError:
+            replica.round += 1
+            return False
+        self._gathering = Masked(Summer(terms), replica.round, replica.tag)
+        return True
+
+    @property
+    def is_asking(self) -> bool:
+        """Whether this is a round's first exchange, which a node may still join."""
+        return self._gathering is not None and self._call is not None and self._call.kind == Kind.ASK
+
+    def calls(self, held: range) -> list[bytes]:
+        """For a node. Of a secret cohort it learns only which of its own clients are members."""
+        call, gathering = self._call, self._gathering
+        if call is None:
+            assert isinstance(gathering, Masked)
+            summer, replica = gathering.summer, self.replica
+            clients = [client for client in sorted(gathering.awaited) if client in held]
+            calls = [Message(Kind.SECURE, replica.round, summer.request(c), c, 0, summer.phase).encode() for c in clients]
+            self._outcome.download += sum(map(len, calls)) / len(gathering.awaited | gathering.heard)
+            return calls
+        if call.kind == Kind.ASK and self._plan.cohorts_are_secret:
+            own = torch.tensor([client for client in self._cohort if client in held], dtype=torch.int64)
+            call = Message(call.kind, call.round, call.tensors | {"cohort": own}, tag=call.tag)
+        return [call.encode()]
+
+    def receive(self, data: bytes, held: range) -> None:
+        gathering = self._gathering
+        if fault := gathering.receive(data, held, self.replica.device) if gathering else "stale":
+            self.dropped[fault] += 1
+
+    def receive_memory(self, data: bytes, held: range) -> None:
+        """It goes back to its owner when the run resumes."""
+        form = (self.replica.weights.dtype, self.replica.weights.shape)
+        try:
+            message = wire.decode(data)
+        except FedsketchError:
+            self.dropped["malformed"] += 1
+            return
+        if message.client in held and len(message.tensors) <= 2 and all((x.dtype, x.shape) == form for x in message.tensors.values()):
+            self.memories[message.client] = message.tensors
+        else:
+            self.dropped["malformed"] += 1
+
+    def close_exchange(self, reached: int) -> Outcome | None:
+        """None if the round needs another. `reached` counts the clients of the nodes that replied, members or not."""
+        gathering, plan = self._gathering, self._plan
+        assert gathering is not None
+        if isinstance(gathering, Masked):
+            return self._close_phase(gathering)
+        assert isinstance(gathering, Plain)
+        self._outcome.upload += gathering.size
+        # Whether a round counts must not depend on a secret cohort, or it would show who was in it.
+        present, members = (reached, plan.clients) if plan.cohorts_are_secret else (len(gathering.heard), len(self._cohort))
+        if present < plan.fewest(members):
+            return self._abandon(f"{present} of {members} clients answered, and the quorum is {plan.fewest(members)}")
+        if self._first_mean is not None:
+            return self._update(self._first_mean | self._mean(gathering.total))
+        total = gathering.total
+        if plan.noise == "server":
+            joined = torch.cat([total[name] for name in ("table", "count") if name in total])
+            total = uploads.split(plan.leave_server(joined, self.replica.round), self.replica.method.cells)
+        return self._use(total, sorted(gathering.heard))
+
+    def _close_phase(self, gathering: Masked) -> Outcome | None:
+        replica, summer = self.replica, gathering.summer
+        self._outcome.upload += gathering.bytes / max(len(gathering.heard), 1)
+        try:
+            total = summer.advance()
+        except Abandoned as reason:
+            return self._abandon(str(reason))
+        if total is None:
+            self._call, self._gathering = None, Masked(summer, replica.round, replica.tag)
+            return None
+        table = self.setup.grid(len(self._cohort)).decode(total).to(replica.device)
+        return self._use(uploads.split(table, replica.method.cells), list(summer.survivors))
 
     def _mean(self, total: Tensors) -> Tensors:
-        batch_size = self.setup.settings.batch_size  # the public, expected one: the real one is private
-        assert batch_size is not None
-        return {name: x / batch_size for name, x in total.items()}
+        dtype = self.replica.weights.dtype
+        return {name: (x / self.setup.expected).to(dtype) for name, x in total.items() if name != "count"}
 
-    def _update(self, mean: Tensors) -> bytes:
-        replica, round = self.replica, self.replica.round
-        broadcast = quantise(replica.method.broadcast(mean, round, self._state), self.setup.settings.bits)
-        data = Message(Kind.UPDATE, round, broadcast).encode()
-        replica.apply(dequantise(broadcast))
+    def _use(self, total: Tensors, present: Sequence[int]) -> Outcome | None:
+        """From here on, all is post-processing."""
+        replica = self.replica
+        self._total, self._multiplier = total, self._plan.total_multiplier(len(self._cohort), len(present))
+        mean = self._mean(total)
+        requested = replica.method.request(mean, replica.round)
+        if requested is None:
+            return self._update(mean)
+        self._first_mean = mean | {"requested": requested}
+        self._call = Message(Kind.REQUEST, replica.round, {"index": sparse.narrow(requested, replica.method.size)})
+        self._outcome.download += len(self._call.encode())
+        example = quantise({"exact": replica.weights.new_zeros(len(requested))}, self.setup.bits)
+        self._gathering = Plain(Message(Kind.ANSWER, replica.round, example, tag=replica.tag), present, dequantise)
+        return None
+
+    def _abandon(self, reason: str) -> Outcome:
+        self.replica.round += 1
+        self._gathering, self._outcome.abandoned = None, reason
+        return self._outcome
+
+    def _update(self, mean: Tensors) -> Outcome:
+        replica, round, outcome = self.replica, self.replica.round, self._outcome
+        broadcast = quantise(replica.method.broadcast(mean, round, self._state), self.setup.settings.bits or 32)
+        update = Message(Kind.UPDATE, round, broadcast | replica.steered(), tag=replica.applied)
+        self._updates.append(update.encode())
+        replica.apply(update)
         if not replica.weights.sum().isfinite():
             raise FedsketchError(f"training diverged in round {round + 1}: lower the learning rate")
-        return data
+        outcome.figures = self.steering.observe(self._total, self._multiplier)
+        # A sampled client keeps nothing, so it must fetch the weights.
+        outcome.download += replica.weights.nbytes if self._plan.samples_clients else len(self._updates[-1])
+        room = sum(x.nbytes for x in replica.export().values())
+        while len(self._updates) > 1 and sum(map(len, self._updates)) > room:
+            self._updates.popleft()
+        self._gathering, self._total = None, {}
+        return outcome
 
-    def _form_of(self, upload: Tensors) -> str:
-        return _form(quantise(upload, self.setup.upload_bits))
+    def export(self) -> Tensors:
+        """Between rounds. All of it comes after the noise."""
+        parts = {"replica": self.replica.export(), "method": self._state, "steering": self.steering.export()}
+        tensors = {key: x for part, state in parts.items() for key, x in wire.prefixed(part, state).items()}
+        return tensors | wire.of_clients("memory", self.memories)
 
-    def _sum(self, uploads: Sequence[bytes], kind: Kind, form: str, summand: Callable[[Tensors], Tensors]) -> Tensors:
-        replica = self.replica
-        messages = sorted((wire.decode(data, replica.device) for data in uploads), key=lambda m: m.client)
-        counts = Counter(message.client for message in messages)
-        expected = Counter(range(self.setup.settings.clients))
-        if counts != expected:
-            raise FedsketchError(
-                f"round {replica.round + 1} needs one upload from each client: missing "
-                f"{sorted(expected - counts)}, unexpected {sorted(counts - expected)}"
-            )
-        total: Tensors = {}
-        for message in messages:
-            sender, tensors = f"client {message.client}", message.tensors
-            if (message.kind, message.round) != (kind, replica.round):
-                raise FedsketchError(f"{sender} did not send an {kind.name.lower()} for round {replica.round + 1}")
-            if _form(tensors) != form:
-                raise FedsketchError(f"{sender} did not send {form}")
-            if "index" in tensors and not sparse.is_index(tensors["index"], replica.method.size):
-                raise FedsketchError(f"{sender} did not send ascending coordinates below {replica.method.size}")
-            for name, x in summand(dequantise(tensors)).items():
-                total[name] = total[name].add_(x) if name in total else x.clone()
-            self.kernels.add(message.kernels)
-        if not all(x.isfinite().all() for x in total.values()):
-            raise FedsketchError(f"a table in round {replica.round + 1} is not finite: lower the learning rate")
-        return total
-
-    @torch.no_grad()
-    def evaluate(self) -> dict[str, float]:
-        """The mean of each metric over the server's test set."""
-        model, size = self.replica.model.eval(), size_of(self._test)
-        pieces = (take(self._test, slice(start, start + _EVAL_BATCH)) for start in range(0, size, _EVAL_BATCH))
-        scores = [self._task.score(model, piece) for piece in pieces]
-        model.train()
-        return {name: float(torch.cat([score[name] for score in scores]).double().mean()) for name in scores[0]}
+    def restore(self, tensors: Tensors) -> None:
+        self.replica.restore(wire.under("replica", tensors))
+        self.steering.restore(wire.under("steering", tensors))
+        self._state = {name: x.to(self.replica.device) for name, x in wire.under("method", tensors).items()}
+        self.memories = wire.by_client(wire.under("memory", tensors))

@@ -4,7 +4,7 @@ import difflib
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self, get_args, get_origin
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 import pydantic
 import tomli_w
@@ -13,7 +13,8 @@ from pydantic import Field
 from fedsketch.errors import FedsketchError
 
 FORMAT = 1
-PATHS = ("data_dir", "test_data", "schema_file", "out")
+PATHS = ("data_dir", "test_data", "schema_file", "ledger", "out")
+OF_ONE_COMMAND = ("out", "engine", "ledger", "stop_after", "resume")  # a stored run does not repeat these
 _PRIVACY_CHOICE = ("privacy", "epsilon", "noise_multiplier")
 _Method = Literal[
     "fresh", "fetchsgd", "none", "true-topk", "sketched-sgd", "tophcs", "local-topk", "pkk", "random-k", "signum",
@@ -42,27 +43,39 @@ class Settings(pydantic.BaseModel):
     redraw_partition: bool = Field(False, description="share the data out anew in each epoch")
 
     method: _Method = Field("fresh", description="how messages are compressed")
-    compression: float | None = Field(None, ge=1, description="times smaller than the float32 model")
+    compression: Annotated[float, Field(ge=1)] | Literal["auto"] | None = Field(
+        None, description="times fewer bytes than the float32 model, or auto"
+    )
+    sketch_error: float | None = Field(None, gt=0, description="for auto: the sketch's variance over the noise's")
     rows: int | None = Field(None, ge=1, description="independent hashes that share the table")
     top_k: int | None = Field(None, ge=1, description="coordinates in a sparse update")
     top_h: int | None = Field(None, ge=0, description="for tophcs: values that a client sends exactly")
     candidates: int | None = Field(None, ge=0, description="for sketched-sgd and pkk: candidates, in multiples of k")
-    local_steps: int | None = Field(None, ge=1, le=10**4, description="for fedavg: a client's steps in a round")
     error_feedback: bool | None = Field(None, description="keep what a sparse update leaves out for later rounds")
     unsketched: str | None = Field(None, description="parameters that travel whole, as in '*.bias,head.*'")
     unsketched_below: int | None = Field(None, ge=1, description="so do parameters with fewer values than this")
-    bits: Literal[32, 16, 8] = Field(32, description="bits a value, in every message that comes after the noise")
+    bits: Literal[32, 16, 8, 4] | None = Field(None, description="bits for each value in a message")
 
-    privacy: bool = Field(True, description="differential privacy for each example")
+    privacy: bool = Field(True, description="differential privacy for each unit")
+    unit: Literal["example", "client"] = Field("example", description="what the guarantee protects")
     epsilon: float | None = Field(None, gt=0, description="calibrate the noise to this; 3 by default")
     noise_multiplier: float | None = Field(None, description="in place of epsilon: deviation / clip norm")
     delta: float = Field(1e-5, ge=1e-10, lt=1, description="the guarantee's delta")
-    noise: Literal["server", "worker"] | None = Field(None, description="who adds it; the server if the method allows")
-    clip_norm: float | None = Field(None, gt=0, description="the bound on each example's table")
+    noise: Literal["server", "worker", "shared"] | None = Field(
+        None, description="who adds it; the server if the method allows"
+    )
+    colluders: int | None = Field(None, ge=1, description="for shared noise: clients that may pool what they know")
+    clip_norm: float | None = Field(None, gt=0, description="the bound on each unit's table")
+    clip_quantile: float | None = Field(None, gt=0, lt=1, description="adapt the clip norm to leave this share whole")
+    ledger: Path | None = Field(None, description="this process's own ledger, or a folder with one for each client")
     repeatable_noise: bool = Field(False, description="seed noise and sampling, which voids the guarantee")
 
     rounds: int | None = Field(None, ge=1, le=10**7, description="how many rounds to train")
     batch_size: int | None = Field(None, ge=1, description="expected examples in a step, over all clients")
+    clients_per_round: int | None = Field(None, ge=1, description="for unit client: the expected size of a cohort")
+    local_steps: int | None = Field(None, ge=1, le=10**4, description="for unit client or fedavg: steps in a round")
+    local_batch_size: int | None = Field(None, ge=1, description="for unit client: examples in a local step")
+    local_lr: float | None = Field(None, gt=0, description="for unit client: the learning rate of local steps")
     lr: float | None = Field(None, gt=0, description="the peak learning rate")
     lr_schedule: Literal["linear", "cosine", "constant"] = Field("linear", description="how it falls")
     momentum: float = Field(0.9, ge=0, lt=1, description="heavy-ball momentum")
@@ -75,6 +88,12 @@ class Settings(pydantic.BaseModel):
     eval_every: int | None = Field(None, ge=1, description="rounds between evaluations")
     compressibility: bool = Field(False, description="chart how compressible gradients are; NOT private")
     out: Path | None = Field(None, description="the folder for results; a new one under runs/ by default")
+
+    quorum: float | None = Field(None, gt=0, le=1, description="the share of a round's clients that must answer")
+    timeout: float = Field(600, gt=0, description="seconds to wait for clients in an exchange")
+    checkpoint_every: int | None = Field(None, ge=1, description="rounds between checkpoints; by their cost if unset")
+    stop_after: int | None = Field(None, ge=1, description="stop, ready to resume, when this many rounds are done")
+    resume: bool = Field(False, description="go on with the run in --out")
 
     @pydantic.field_validator("*", mode="before")
     @classmethod
@@ -108,6 +127,20 @@ class Settings(pydantic.BaseModel):
             raise ValueError("method none does not compress: leave out compression and rows")
         if self.method == "fresh" and self.top_k is None and self.error_feedback is not None:
             raise ValueError("method fresh has error feedback only with top-k")
+        if self.compression == "auto" and (self.method not in ("fresh", "fedavg") or self.top_k or not self.privacy):
+            raise ValueError("compression auto needs privacy, and method fresh or fedavg without top-k")
+        needs = {
+            "compression auto": (self.compression == "auto", ["sketch_error"]),
+            "noise shared": (self.noise == "shared", ["colluders"]),
+            "unit client": (self.unit == "client", ["clients_per_round", "local_batch_size", "local_lr"]),
+            "unit example": (self.unit == "example", ["batch_size", "redraw_partition", "compressibility"]),
+            "privacy or a clip-norm": (self.privacy or self.clip_norm is not None, ["clip_quantile"]),
+        }
+        for setting, (holds, names) in needs.items():
+            if not holds and (idle := [name for name in names if getattr(self, name)]):
+                raise ValueError(f"{spelled(idle[0])} goes only with {setting}")
+        if self.compressibility and self.ledger:
+            raise ValueError("compressibility is not private, so a ledger cannot pay for it")
         return self
 
     def as_mapping(self) -> dict[str, Any]:
@@ -115,8 +148,8 @@ class Settings(pydantic.BaseModel):
         return {spelled(name): value for name, value in self.model_dump(mode="json", exclude_none=True).items()}
 
     def as_toml(self) -> str:
-        """A file for `--config`. Where and on which engine to run is left to the command."""
-        values = {key: value for key, value in self.as_mapping().items() if key not in ("out", "engine")}
+        """A file for `--config`."""
+        values = {key: value for key, value in self.as_mapping().items() if key not in map(spelled, OF_ONE_COMMAND)}
         return tomli_w.dumps({"format": FORMAT, **values})
 
 
@@ -131,7 +164,7 @@ def is_switch(name: str) -> bool:
 def choices(name: str) -> tuple[str, ...]:
     annotation = Settings.model_fields[name].annotation
     literals = [option for option in (annotation, *get_args(annotation)) if get_origin(option) is Literal]
-    return tuple(map(str, get_args(literals[0]))) if literals else ()
+    return tuple(map(str, get_args(literals[0]))) if literals and name != "compression" else ()
 
 
 def unknown_setting(key: str) -> FedsketchError:

@@ -1,38 +1,76 @@
 """What the server tells the clients before the first round: the settings and the privacy plan."""
 
 import dataclasses
+import hashlib
 import json
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 from fedsketch.errors import FedsketchError
 from fedsketch.methods import METHODS
-from fedsketch.privacy import accounting
+from fedsketch.privacy import accounting, secure_sum
 from fedsketch.privacy.plan import Plan
 from fedsketch.protocol import wire
-from fedsketch.protocol.settings import Settings, parse
+from fedsketch.protocol.quantising import SCALE_BITS
+from fedsketch.protocol.settings import OF_ONE_COMMAND, Settings, parse, spelled
+
+_COUNT_ERROR = 0.05  # the deviation that the noisy share of unclipped units should have
+_COUNT_SHARES = (0.01, 0.3)  # the most takes 5% off the table's bound
+_FRAMING = 384  # bytes of headers in a round, either way
+
+
+def expected_units(settings: Settings) -> int:
+    """In a step. Sums are divided by this, which is public, and never by the real number."""
+    expected = settings.batch_size if settings.unit == "example" else settings.clients_per_round
+    assert expected is not None
+    return expected
+
+
+def _plan_with(settings: Settings, rate: float, multiplier: float, count_share: float) -> Plan:
+    assert settings.rounds and settings.clients and settings.quorum
+    if settings.privacy and settings.noise is None:
+        raise FedsketchError("the settings do not say who adds the noise")
+    return Plan(
+        sample_rate=rate,
+        rounds=settings.rounds,
+        clip_norm=settings.clip_norm,
+        noise=settings.noise if settings.privacy else None,
+        noise_multiplier=multiplier,
+        delta=settings.delta,
+        repeatable_seed=settings.seed if settings.repeatable_noise else None,
+        local_steps=settings.local_steps or 1 if settings.unit == "example" else 1,
+        unit=settings.unit,
+        clients=settings.clients,
+        cohort_seed=settings.seed,
+        quorum=settings.quorum,
+        colluders=settings.colluders or 1,
+        count_share=count_share if settings.clip_quantile else 0.0,
+    )
 
 
 def make_plan(settings: Settings, train_size: int) -> Plan:
     """The plan for resolved settings, with the noise calibrated if they name an epsilon."""
-    assert settings.batch_size is not None and settings.rounds is not None
-    if settings.batch_size > train_size:
-        raise FedsketchError(f"batch-size {settings.batch_size} is more than the {train_size} training examples")
-    noise, local_steps = settings.noise if settings.privacy else None, settings.local_steps or 1
-    METHODS[settings.method].traits.require_accounted(settings.method, noise)
-    rate, multiplier = settings.batch_size / train_size, settings.noise_multiplier or 0.0
+    assert settings.clients is not None
+    expected, by_example = expected_units(settings), settings.unit == "example"
+    if by_example and expected > train_size:
+        raise FedsketchError(f"batch-size {expected} is more than the {train_size} training examples")
+    if not by_example and expected > settings.clients:
+        raise FedsketchError(f"clients-per-round {expected} is more than the {settings.clients} clients")
+    noise = settings.noise if settings.privacy else None
+    METHODS[settings.method].traits.require_accounted(settings.method, settings.unit, noise)
+    rate = expected / (train_size if by_example else settings.clients)
+    multiplier = float(settings.privacy) if settings.noise_multiplier is None else settings.noise_multiplier
+    plan = _plan_with(settings, rate, multiplier, 0.0)
+    members = settings.clients if by_example else expected
+    if noise == "shared":
+        for size in (members, plan.schedule.largest):
+            secure_sum.require_sound(size, plan.fewest(size), plan.colluders)
     if settings.epsilon is not None:
-        multiplier = accounting.calibrate(settings.epsilon, rate, settings.rounds * local_steps, settings.delta)
-    plan = Plan(
-        sample_rate=rate,
-        rounds=settings.rounds,
-        clip_norm=settings.clip_norm,
-        noise=noise,
-        noise_multiplier=multiplier,
-        delta=settings.delta,
-        repeatable_seed=settings.seed if settings.repeatable_noise else None,
-        local_steps=local_steps,
-    )
+        multiplier = accounting.calibrate(settings.epsilon, *plan.event(plan.rounds), settings.delta)
+        plan = _plan_with(settings, rate, multiplier, 0.0)
+    share = plan.total_multiplier(members, members) / (2 * _COUNT_ERROR * expected * plan.local_steps)
+    plan = _plan_with(settings, rate, multiplier, min(max(share, _COUNT_SHARES[0]), _COUNT_SHARES[1]))
     if plan.epsilon() == math.inf:
         raise FedsketchError(
             f"noise-multiplier {multiplier:g} gives an epsilon above {accounting.MOST_EPSILON:g}, which protects "
@@ -48,33 +86,60 @@ class Setup:
 
     def __post_init__(self) -> None:
         """The method and the reports read the settings, and the noise reads the plan. Clients check this too."""
-        settings, plan = self.settings, self.plan
-        asked = (
-            settings.clip_norm,
-            settings.rounds,
-            settings.local_steps or 1,
-            (settings.noise or "unresolved") if settings.privacy else None,
-            settings.repeatable_noise,
-        )
-        if asked != (plan.clip_norm, plan.rounds, plan.local_steps, plan.noise, plan.repeatable_seed is not None):
+        settings, plan, traits = self.settings, self.plan, METHODS[self.settings.method].traits
+        if plan != _plan_with(settings, plan.sample_rate, plan.noise_multiplier, plan.count_share):
             raise FedsketchError("the settings and the privacy plan disagree")
-        METHODS[settings.method].traits.require_accounted(settings.method, plan.noise)
+        traits.require_accounted(settings.method, plan.unit, plan.noise)
+        if plan.samples_clients and traits.remembers:
+            raise FedsketchError(
+                f"sampled clients keep no state, and method {settings.method} needs their memory: use fresh, or "
+                f"--clients-per-round {plan.clients}"
+            )
 
     @property
-    def upload_bits(self) -> int:
-        return 32 if self.plan.uploads_await_noise else self.settings.bits
+    def expected(self) -> int:
+        return expected_units(self.settings)
+
+    @property
+    def members(self) -> int:
+        """Expected in a cohort."""
+        return self.expected if self.plan.unit == "client" else self.plan.clients
+
+    def grid(self, members: int) -> secure_sum.Grid:
+        """For the secure sum. A batch exceeds the size that is allowed for with a chance below 1e-20."""
+        plan = self.plan
+        assert plan.clip_norm is not None
+        units = members if plan.unit == "client" else self.expected + 10 * math.sqrt(self.expected) + 40
+        return secure_sum.Grid.fitting(plan.own_multiplier(members) * plan.clip_norm, units * plan.clip_norm, members)
+
+    def terms(self, round: int, cells: int) -> secure_sum.Terms:
+        cohort = tuple(self.plan.cohort(round))
+        secure_sum.require_sound(len(cohort), self.plan.fewest(len(cohort)), self.plan.colluders)
+        context = hashlib.sha256(f"{round} {self.as_json()}".encode()).digest()
+        return secure_sum.Terms(cohort, self.plan.fewest(len(cohort)), cells, self.grid(len(cohort)).bits, context)
+
+    @cached_property
+    def bits(self) -> int:
+        """Of a value in the larger of a round's messages."""
+        bits = self.settings.bits or 32
+        return max(bits, self.grid(self.plan.schedule.largest).bits) if self.plan.noise == "shared" else bits
+
+    def in_cells(self, compression: float, parameters: int) -> float:
+        """How much fewer cells than parameters a table has. Where both messages are tables, fewer bits buy more."""
+        if self.bits == 32 or self.settings.method not in ("fresh", "fedavg") or self.settings.top_k:
+            return compression
+        cells = 8 * (4 * parameters / compression - _FRAMING) / (self.bits + SCALE_BITS)
+        return max(1, min(compression, parameters / max(cells, 1)))
 
     def as_json(self) -> str:
-        return json.dumps({"settings": self.settings.as_mapping(), "plan": dataclasses.asdict(self.plan)})
+        settings = {k: v for k, v in self.settings.as_mapping().items() if k not in map(spelled, OF_ONE_COMMAND)}
+        return json.dumps({"settings": settings, "plan": dataclasses.asdict(self.plan)})
 
     @classmethod
-    def from_json(cls, text: str) -> "Setup":
+    def from_json(cls, text: str | bytes) -> "Setup":
         fields = json.loads(text)
         return cls(parse(fields["settings"]), Plan(**fields["plan"]))
 
     @classmethod
-    def from_start(cls, data: bytes) -> "Setup":
-        message = wire.decode(data)
-        if message.kind != wire.Kind.START:
-            raise FedsketchError(f"a client that has not been started received a message of kind {message.kind.name}")
-        return cls.from_json(wire.unpack_text(message.tensors["setup"]))
+    def from_start(cls, start: wire.Message) -> "Setup":
+        return cls.from_json(wire.unpack_bytes(start.tensors["setup"]))

@@ -2,6 +2,7 @@
 
 import enum
 import struct
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import safetensors
@@ -12,17 +13,22 @@ from torch import Tensor
 from fedsketch.errors import FedsketchError
 
 VERSION = 1
-KERNELS = ("cpu", "cuda", "reference")
 _MAGIC = b"FSKM"
-_HEADER = struct.Struct("<4sBBBxII")
+_HEADER = struct.Struct("<4sBBBxIIQ")
 
 
 class Kind(enum.IntEnum):
-    START = 1  # to the clients: the settings and the first model
+    START = 1  # to a node: the settings, the plan and the model as it stands
     UPLOAD = 2  # to the server: what one client makes of its table
-    UPDATE = 3  # to the clients: the result of a round
-    REQUEST = 4  # to the clients: coordinates whose exact values the server wants
+    UPDATE = 3  # to a node: the result of a round
+    REQUEST = 4  # to a node: coordinates whose exact values the server wants
     ANSWER = 5  # to the server: one client's values there
+    HELLO = 6  # to the server: which clients a node holds, and why it takes no part if it does not
+    ASK = 7  # to a node: the call for a round's uploads
+    SECURE = 8  # either way: one client's part in a phase of the secure sum
+    LOST = 9  # to the server: a node's copy of the model is missing or has drifted
+    SAVE = 10  # to a node: the call for its clients' memories, before a stop
+    MEMORY = 11  # either way: one client's momentum and error
 
 
 @dataclass(frozen=True)
@@ -31,29 +37,59 @@ class Message:
     round: int
     tensors: dict[str, Tensor]
     client: int = 0
-    kernels: str = "cpu"
+    tag: int = 0  # names the model and the hash that it belongs to
+    phase: int = 0
 
     def encode(self) -> bytes:
-        header = _HEADER.pack(_MAGIC, VERSION, self.kind, KERNELS.index(self.kernels), self.round, self.client)
+        header = _HEADER.pack(_MAGIC, VERSION, self.kind, self.phase, self.round, self.client, self.tag)
+        if not self.tensors:
+            return header
         return header + safetensors.torch.save({name: x.cpu().contiguous() for name, x in self.tensors.items()})
+
+
+def kind_of(data: bytes) -> int | None:
+    """Without reading the body."""
+    return data[5] if len(data) >= _HEADER.size else None
 
 
 def decode(data: bytes, device: torch.device | str = "cpu") -> Message:
     if len(data) < _HEADER.size or data[: len(_MAGIC)] != _MAGIC:
         raise FedsketchError("received something that is not a fedsketch message")
-    _, version, kind, kernels, round, client = _HEADER.unpack_from(data)
+    _, version, kind, phase, round, client, tag = _HEADER.unpack_from(data)
     if version != VERSION:
         raise FedsketchError(f"received a message in format {version}, and this release speaks format {VERSION}")
     try:
-        tensors = {name: x.to(device) for name, x in safetensors.torch.load(data[_HEADER.size :]).items()}
-        return Message(Kind(kind), round, tensors, client, KERNELS[kernels])
-    except (safetensors.SafetensorError, ValueError, IndexError, KeyError) as error:
+        body = safetensors.torch.load(data[_HEADER.size :]) if len(data) > _HEADER.size else {}
+        return Message(Kind(kind), round, {name: x.to(device) for name, x in body.items()}, client, tag, phase)
+    except (safetensors.SafetensorError, ValueError, KeyError, RuntimeError) as error:
         raise FedsketchError(f"received a damaged message: {error}") from None
 
 
-def pack_text(text: str) -> Tensor:
-    return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+def pack_bytes(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8) if data else torch.zeros(0, dtype=torch.uint8)
 
 
-def unpack_text(tensor: Tensor) -> str:
-    return tensor.cpu().numpy().tobytes().decode()
+def unpack_bytes(tensor: Tensor) -> bytes:
+    return tensor.cpu().numpy().tobytes()
+
+
+def prefixed(prefix: object, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{prefix}.{name}": x for name, x in tensors.items()}
+
+
+def under(prefix: object, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The inverse of `prefixed`."""
+    return {name.partition(".")[2]: x for name, x in tensors.items() if name.startswith(f"{prefix}.")}
+
+
+def by_client(tensors: Mapping[str, Tensor]) -> dict[int, dict[str, Tensor]]:
+    """Groups tensors whose prefixes are clients."""
+    groups: dict[int, dict[str, Tensor]] = {}
+    for key, x in tensors.items():
+        client, _, name = key.partition(".")
+        groups.setdefault(int(client), {})[name] = x
+    return groups
+
+
+def of_clients(prefix: str, groups: Mapping[int, Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    return {f"{prefix}.{client}.{name}": x for client, group in groups.items() for name, x in group.items()}

@@ -34,7 +34,7 @@ class Dashboard:
     def __init__(self, server: Server, task: Task, out: Path) -> None:
         self._replica, self._loss = server.replica, task.loss
         self._batches = []  # together a batch of the usual size, and the same one in every round
-        for data in map(task.client_data, range(server.setup.settings.clients)):
+        for data in map(task.client_data, range(task.clients)):
             if size := math.ceil(size_of(data) * server.setup.plan.sample_rate):
                 self._batches.append(mapped(take(data, slice(size)), lambda x: x.to(server.replica.device, copy=True)))
         self._events = SummaryWriter(str(out / FOLDER))

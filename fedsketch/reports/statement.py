@@ -1,13 +1,61 @@
-"""The closing privacy statement, in plain words."""
+"""The closing privacy statement, in words that can go into a paper or an ethics review as they are."""
 
 import math
 
+from fedsketch import __version__
+from fedsketch.privacy import accounting
 from fedsketch.privacy.plan import Plan
 
 
 def rounded_up(epsilon: float) -> str:
     """Three decimals, never below the bound itself."""
+    if epsilon == math.inf:
+        return f"above {accounting.MOST_EPSILON:g}"
     return f"{math.ceil(epsilon * 1000) / 1000:.15g}"
+
+
+def _observers(plan: Plan) -> str:
+    if plan.noise == "server":
+        text = (
+            "The server is trusted: it saw each client's table before the noise, and the guarantee does not "
+            "hold against it, or against anyone who can read the uploads."
+        )
+        if plan.cohorts_are_secret:
+            seen = rounded_up(plan.epsilon_if_cohorts_are_seen() or 0)
+            text += f" Against someone who also learns which clients took part in which round, epsilon is {seen}."
+        return text
+    premise = " Both take as fixed which client holds each of the other examples." * (plan.unit == "example")
+    if plan.noise == "worker":
+        return f"Each client added the whole noise itself, so the same guarantee holds against the server.{premise}"
+    return (
+        "Each client added a share of the noise, and a secure sum showed the server only the noisy total. So the "
+        "same guarantee holds against a server that follows the protocol, even if it pools what it knows with "
+        f"{plan.colluders} client{'s' * (plan.colluders > 1)}.{premise} A round needed {100 * plan.quorum:g}% of its "
+        "clients, and was otherwise abandoned before unmasking. Against a server that breaks the protocol only a "
+        f"client's own share counts, and epsilon is {rounded_up(plan.epsilon_against_cheating_server() or 0)}."
+    )
+
+
+def _mechanism(plan: Plan) -> str:
+    steps = f"{plan.rounds} rounds"
+    if plan.local_steps > 1:
+        steps = f"{plan.steps} steps, {plan.local_steps} to a round,"
+    joins = f"every {plan.unit} was sampled independently with probability {plan.sample_rate:.4g}"
+    if plan.sample_rate == 1:
+        joins = f"every {plan.unit} was used"
+    sent = "gradient" if plan.unit == "example" else "update"
+    counted = ", with a count that steered the clipping," * bool(plan.count_share)
+    text = (
+        f"In each of {steps} {joins}, the table that encodes its {sent}{counted} was clipped to L2 norm "
+        f"{plan.clip_norm:g}, and Gaussian noise of {'at least ' * (plan.noise == 'shared')}"
+        f"{math.floor(plan.noise_multiplier * 1000) / 1000:g} times that norm was added."
+    )
+    if plan.samples_clients and not plan.cohorts_are_secret:
+        text += (
+            f" The cohorts are public, so sampling earns nothing: epsilon is for the {plan.event(plan.rounds)[1]} "
+            "rounds of the client that was drawn most often."
+        )
+    return f"{text} Epsilon is an upper bound from the privacy loss distribution (fedsketch {__version__})."
 
 
 def privacy_statement(plan: Plan, train_size: int) -> list[str]:
@@ -20,22 +68,19 @@ def privacy_statement(plan: Plan, train_size: int) -> list[str]:
             "Privacy: the guarantee is void. The noise and the sampling came from the seed, so anyone who "
             f"knows it can remove them. With secret noise this run would have been {guarantee}."
         ]
-    steps = f"{plan.rounds} rounds"
-    if plan.local_steps > 1:
-        steps = f"{plan.steps} steps, {plan.local_steps} to a round,"
+    neighbours, units, several = "adding or removing one training example", train_size, "with several examples"
+    if plan.unit == "client":
+        neighbours = "adding or removing all the data of one client (a removed client sends zero)"
+        units, several = plan.clients, "whose data lies on several clients"
     paragraphs = [
-        f"Privacy: this run is {guarantee} for adding or removing one training example, against anyone "
-        "who sees the model or the broadcasts, other clients included.",
-        "Each client added the whole noise itself, so the same guarantee holds against the server. "
-        "Both take as fixed which client holds each of the other examples."
-        if plan.noise == "worker"
-        else "The server is trusted: it saw each client's table before the noise, and the guarantee does not "
-        "hold against it, or against anyone who can read the uploads.",
-        f"In each of {steps} every example was sampled with probability {plan.sample_rate:.4g}, its "
-        f"table was clipped to norm {plan.clip_norm:g}, and Gaussian noise of {plan.noise_multiplier:.4g} times "
-        "that norm was added. The number of examples and the test set are treated as public. Other runs on "
-        "the same data, tuning included, spend more, and a person with several examples is protected less.",
+        f"Privacy: this run is {guarantee} for {neighbours}, against anyone who sees the model or the broadcasts, "
+        "other clients included.",
+        _observers(plan),
+        _mechanism(plan),
+        f"The number of {plan.unit}s, the test set and which clients were reachable are treated as public, and timing "
+        f"is not covered. Other runs on the same data, tuning included, spend more, and a person {several} is "
+        "protected less.",
     ]
-    if plan.delta * train_size >= 1:
-        paragraphs.append(f"Delta is not below 1 / {train_size}, one over the number of examples, so it is weak.")
+    if plan.delta * units >= 1:
+        paragraphs.append(f"Delta is not below 1 / {units}, one over the number of {plan.unit}s, so it is weak.")
     return paragraphs

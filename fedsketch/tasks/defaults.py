@@ -7,24 +7,31 @@ from fedsketch.errors import FedsketchError
 from fedsketch.methods import METHODS
 from fedsketch.privacy.plan import Plan
 from fedsketch.protocol.settings import Settings, spelled
+from fedsketch.protocol.setup import expected_units
 
 
 @dataclass(frozen=True)
 class _Recipe:
     rounds: int
-    batch_size: int
-    compression: float
+    batch_size: int | None  # None: a tenth of the examples, up to a limit
+    compression: float | None  # None: whatever the noise makes free
     step: float  # the best learning rate times the clip norm, for the above at epsilon 3
     drift: float  # `_drift` of that run
-    unclipped_lr: float
+    unclipped_lr: float = 0.03
+    packed_from: float = 4  # the compression from which values have 8 bits
+    client_rounds: int = 200  # where the unit is the client
 
 
 _RECIPES = {
-    ("digits", "mlp"): _Recipe(100, 360, 10.0, step=0.28, drift=0.102, unclipped_lr=0.1),
-    ("fashion-mnist", "mlp"): _Recipe(1172, 2048, 64.0, step=0.8, drift=0.030, unclipped_lr=0.03),
-    ("fashion-mnist", "cnn"): _Recipe(1172, 2048, 10.0, step=0.4, drift=0.030, unclipped_lr=0.03),
-    ("fashion-mnist", "cnn-wide"): _Recipe(1172, 2048, 64.0, step=0.8, drift=0.030, unclipped_lr=0.03),
+    ("digits", "mlp"): _Recipe(100, 360, 10.0, step=0.28, drift=0.102, unclipped_lr=0.1, packed_from=16),
+    ("fashion-mnist", "mlp"): _Recipe(1172, 2048, 64.0, step=0.8, drift=0.030),
+    ("fashion-mnist", "cnn"): _Recipe(1172, 2048, 10.0, step=0.4, drift=0.030),
+    ("fashion-mnist", "cnn-wide"): _Recipe(1172, 2048, 64.0, step=0.8, drift=0.030),
 }
+_GENERIC = _Recipe(200, None, None, step=0.3, drift=0.06)
+_LARGEST_BATCH = 2048
+_HALF_BYTES_FROM = 100  # the compression from which values have 4 bits
+_SMALLEST_COHORT, _COHORT_SHARE = 100, 0.05
 # Factors on the learning rate, with clipping and without. Methods that clear momentum need more, and those that
 # apply a late or noisy error need less.
 _GAINS = {
@@ -43,6 +50,8 @@ _SIGN_WALK = 0.1  # how far signum's steps would carry a weight at random
 def _refuse_idle_settings(settings: Settings) -> None:
     for name in Settings.model_fields:
         users = [method for method, kind in METHODS.items() if name in kind.takes]
+        if name == "local_steps" and settings.unit == "client":
+            continue
         neutral = (None, 1) if name in ("compression", "rows") else (None,)
         if users and settings.method not in users and getattr(settings, name) not in neutral:
             raise FedsketchError(
@@ -50,43 +59,84 @@ def _refuse_idle_settings(settings: Settings) -> None:
             )
 
 
+def _recipe(settings: Settings) -> _Recipe:
+    task = "fashion-mnist" if settings.task == "mnist" else settings.task
+    return _RECIPES.get((task, settings.model or ""), _GENERIC)
+
+
+def _sends_tables(settings: Settings) -> bool:
+    return settings.method in ("fresh", "fedavg") and not settings.top_k
+
+
+def _compression(settings: Settings) -> float | str | None:
+    if "compression" not in METHODS[settings.method].takes:
+        return None
+    if _sends_tables(settings):
+        return _recipe(settings).compression or ("auto" if settings.privacy else 1.0)
+    return _recipe(settings).compression or 10.0
+
+
+def _bits(settings: Settings) -> int:
+    """Fewer bits buy more cells. A cohort's many small tables are not worth the time that packing takes."""
+    if not _sends_tables(settings) or settings.unit == "client":
+        return 32
+    if settings.compression == "auto" or (settings.compression or 1) >= _HALF_BYTES_FROM:
+        return 4
+    return 8 if (settings.compression or 1) >= _recipe(settings).packed_from else 32
+
+
+def _filled(settings: Settings, **defaults: object) -> Settings:
+    return settings.model_copy(update={k: v for k, v in defaults.items() if getattr(settings, k) is None})
+
+
 def resolve(settings: Settings, train_size: int) -> Settings:
     """Fills in every default but the learning rate, which needs the plan."""
     _refuse_idle_settings(settings)
-    recipe, method = _RECIPES[settings.task, settings.model], METHODS[settings.method]
-    local_steps = settings.local_steps or method.takes.get("local_steps", 1)
-    rounds = settings.rounds or math.ceil(recipe.rounds / local_steps)
-    defaults = {
-        "rounds": rounds,
-        "batch_size": min(recipe.batch_size, train_size),
-        "compression": recipe.compression if "compression" in method.takes else None,
-        "noise": method.traits.least_noise,
-        "clip_norm": 0.1 if settings.privacy else None,
-        "epsilon": 3.0 if settings.privacy and settings.noise_multiplier is None else None,
-        "eval_every": max(1, rounds // 20),
-        **{name: value for name, value in method.takes.items() if value is not None},
-    }
-    return settings.model_copy(update={k: v for k, v in defaults.items() if getattr(settings, k) is None})
+    recipe, method, clients = _recipe(settings), METHODS[settings.method], settings.clients or 1
+    settings = _filled(settings, **method.takes)
+    if settings.unit == "example":
+        batch_size = recipe.batch_size or min(math.ceil(train_size / 10), _LARGEST_BATCH)
+        rounds = math.ceil(recipe.rounds / (settings.local_steps or 1))
+        settings = _filled(settings, rounds=rounds, batch_size=min(batch_size, train_size))
+    else:
+        cohort = clients if method.traits.remembers else max(_SMALLEST_COHORT, round(_COHORT_SHARE * clients))
+        settings = _filled(
+            settings, rounds=recipe.client_rounds, clients_per_round=min(cohort, clients), local_steps=1, local_lr=0.05
+        )
+    settings = _filled(settings, compression=_compression(settings), noise=method.traits.least_noise(settings.unit))
+    return _filled(
+        settings,
+        bits=_bits(settings),
+        sketch_error=0.2 if settings.compression == "auto" else None,
+        clip_norm=0.1 if settings.privacy else None,
+        epsilon=3.0 if settings.privacy and settings.noise_multiplier is None else None,
+        colluders=1 if settings.noise == "shared" else None,
+        quorum=0.75 if settings.noise == "shared" else 0.5,
+        eval_every=max(1, (settings.rounds or 1) // 20),
+        examples=train_size if settings.task in ("csv", "images", "text") else None,
+    )
 
 
 def _drift(settings: Settings, plan: Plan) -> float:
     """The deviation of all the noise that a weight gathers, at a step of 1."""
-    assert settings.batch_size is not None
-    draws = plan.steps * (settings.clients if plan.noise == "worker" else 1)
-    return plan.noise_multiplier * math.sqrt(draws) / settings.batch_size
+    members = expected_units(settings) if plan.unit == "client" else plan.clients
+    return plan.total_multiplier(members, members) * math.sqrt(plan.rounds) / expected_units(settings)
 
 
 def with_learning_rate(settings: Settings, plan: Plan) -> Settings:
     """The default keeps the noise in the weights at the recipe's level, and falls slowly with compression."""
     if settings.lr is not None:
         return settings
-    recipe = _RECIPES[settings.task, settings.model]
-    clipped_gain, unclipped_gain = _GAINS.get(settings.method, (1.0, 1.0))
+    recipe = _recipe(settings)
+    method = "fresh" if (settings.method, settings.unit) == ("fedavg", "client") else settings.method
+    clipped_gain, unclipped_gain = _GAINS.get(method, (1.0, 1.0))
     if settings.method == "signum":  # a sign has one size, whatever the clip norm and the noise
         lr = _SIGN_WALK / math.sqrt(plan.rounds)
     elif plan.clip_norm is None:
         lr = unclipped_gain * recipe.unclipped_lr
     else:
         lr = clipped_gain * recipe.step / plan.clip_norm / max(_drift(settings, plan) / recipe.drift, 2 / 3)
-    lr *= min(1, recipe.compression / (settings.compression or 1)) ** 0.25
+    if recipe.compression and not isinstance(settings.compression, str):
+        in_cells = (settings.compression or 1) * ((settings.bits or 32) / 32 if _sends_tables(settings) else 1)
+        lr *= min(1, recipe.compression / in_cells) ** 0.25
     return settings.model_copy(update={"lr": float(f"{lr:.3g}")})

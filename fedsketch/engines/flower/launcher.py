@@ -19,10 +19,10 @@ import tomli_w
 import torch
 
 from fedsketch import __version__
-from fedsketch.engines.driver import prepare
+from fedsketch.engines.flower.client import LEDGER_VARIABLE
+from fedsketch.engines.preparation import prepare
 from fedsketch.errors import FedsketchError
-from fedsketch.protocol.settings import Settings
-from fedsketch.reports import folder
+from fedsketch.protocol.settings import PATHS, Settings
 
 # By default Flower and Ray report usage, look for updates, install packages and listen on every interface.
 QUIET = {
@@ -34,6 +34,7 @@ QUIET = {
 }
 _MARK = "FEDSKETCH_FLOWER_HOME"  # every process of a simulation inherits it, even those that detach
 _START_SECONDS = 120
+_MOST_NODES = 16
 
 
 def _environment(home: Path) -> dict[str, str]:
@@ -96,13 +97,13 @@ def _listens(port: int) -> bool:
         return connection.connect_ex(("127.0.0.1", port)) == 0
 
 
-def _federation(clients: int, gpus: int) -> str:
-    """A node for each client, and as many worker processes as there are cores or nodes."""
+def _federation(nodes: int, gpus: int) -> str:
+    """As many worker processes as there are cores or nodes."""
     cores = torch.get_num_threads()
-    workers = min(cores, clients)
+    workers = min(cores, nodes)
     share = math.floor(1000 / math.ceil(workers / gpus)) / 1000 if gpus else 0.0
     return (
-        f"num-supernodes={clients} init-args-num-cpus={cores // workers * workers} "
+        f"num-supernodes={nodes} init-args-num-cpus={cores // workers * workers} "
         f"client-resources-num-cpus={cores // workers} client-resources-num-gpus={share}"
     )
 
@@ -124,10 +125,14 @@ def _simulate(app: Path, federation: str, env: dict[str, str]) -> None:
 
 
 def run(settings: Settings) -> None:
-    prepare(settings, "flower")  # a bad setting is refused here, and not half a minute later
+    job = prepare(settings, "flower")  # a bad setting is refused here, and not half a minute later
     # Flower's processes start elsewhere, so paths must not be relative.
-    paths = {"out": settings.out or folder.fresh_folder(), "data_dir": settings.data_dir}
+    settings = job.server.setup.settings
+    paths = {name: getattr(settings, name) for name in PATHS} | {"out": job.out}
     settings = settings.model_copy(update={name: path.resolve() for name, path in paths.items() if path})
+    if settings.ledger:
+        os.environ[LEDGER_VARIABLE], settings = str(settings.ledger), settings.model_copy(update={"ledger": None})
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path.cwd()) * (":" in settings.task + settings.partition)]))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that the clean-up runs
     gpus = 0 if settings.device == "cpu" else torch.cuda.device_count()
     if settings.device.startswith("cuda:"):  # Ray hands out the GPUs that it sees, and renumbers them
@@ -146,4 +151,4 @@ def run(settings: Settings) -> None:
         project = {"name": "simulation", "version": __version__, "description": "fedsketch", "license": "MIT"}
         text = tomli_w.dumps({"project": project, "tool": {"flwr": {"app": flower}}})
         (app / "pyproject.toml").write_text(text, encoding="utf-8")
-        _simulate(app, _federation(settings.clients, gpus), env)
+        _simulate(app, _federation(min(job.task.clients, _MOST_NODES), gpus), env)

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import math
 import struct
 from dataclasses import dataclass
 
@@ -37,14 +38,14 @@ def require_sound(members: int, quorum: int, colluders: int) -> None:
     if colluders >= members:
         raise FedsketchError(
             f"{colluders} colluders leave none of {members} clients to protect: "
-            f"use --colluders {members - 1} with --quorum {members}"
+            f"use --colluders {members - 1} with --quorum 1"
         )
     if quorum > members:
-        raise FedsketchError(f"{members} clients cannot reach a quorum of {quorum}: use --quorum {members}")
+        raise FedsketchError(f"{members} clients cannot reach a quorum of {quorum}: use --quorum 1")
     if quorum <= colluders:
         raise FedsketchError(
             f"with --colluders {colluders}, a quorum of {quorum} could unmask any client and know all the noise: "
-            f"use --quorum {colluders + 1}"
+            f"use --quorum {math.floor(1e4 * (colluders + 1) / members) / 1e4:g}"
         )
 
 

@@ -1,0 +1,91 @@
+"""One exchange on the server: who is awaited, what a reply must look like, and the sum of those that pass."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from fedsketch.errors import FedsketchError
+from fedsketch.methods.base import Tensors
+from fedsketch.privacy.secure_sum import Summer
+from fedsketch.protocol import wire
+from fedsketch.protocol.wire import Kind, Message
+
+_SLACK = 1024  # bytes by which headers may differ
+
+
+def _form(tensors: Tensors) -> dict[str, tuple[torch.dtype, torch.Size]]:
+    return {name: (x.dtype, x.shape) for name, x in tensors.items()}
+
+
+class Gathering:
+    """`receive` returns None for a reply that it has taken, and else why it was dropped, having changed nothing."""
+
+    def __init__(self, kind: Kind, round: int, tag: int, awaited: Iterable[int], largest: int, phase: int = 0) -> None:
+        self._about, self._tag, self._largest = (kind, round, phase), tag, largest + _SLACK
+        self.awaited, self.heard = set(awaited), set[int]()
+        self.bytes = 0
+
+    def receive(self, data: bytes, held: range, device: torch.device) -> str | None:
+        """`held` are the clients that the sender may speak for."""
+        if len(data) > self._largest:
+            return "oversized"
+        try:
+            message = wire.decode(data, device)
+        except FedsketchError:
+            return "malformed"
+        if (message.kind, message.round, message.phase) != self._about:
+            return "stale"
+        if message.tag != self._tag:
+            return "wrong_hash"
+        if message.client not in held or message.client not in self.awaited:
+            return "duplicate" if message.client in self.heard else "unasked"
+        try:
+            if fault := self._add(message):
+                return fault
+        except (FedsketchError, RuntimeError):
+            return "malformed"
+        self.awaited.remove(message.client)
+        self.heard.add(message.client)
+        self.bytes += len(data)
+        return None
+
+    def _add(self, message: Message) -> str | None:
+        raise NotImplementedError
+
+
+class Plain(Gathering):
+    """Replies have the form of `example`. The sum is in float64, so their order makes no difference."""
+
+    def __init__(self, example: Message, awaited: Iterable[int], summand: Callable[[Tensors], Tensors]) -> None:
+        self.size = len(example.encode())
+        super().__init__(example.kind, example.round, example.tag, awaited, self.size)
+        self._form, self._summand = _form(example.tensors), summand
+        self.total = {name: torch.zeros_like(x, dtype=torch.float64) for name, x in summand(example.tensors).items()}
+
+    def _add(self, message: Message) -> str | None:
+        if _form(message.tensors) != self._form:
+            return "malformed"
+        parts = self._summand(message.tensors)
+        if any(x.shape != self.total[name].shape for name, x in parts.items()):
+            return "malformed"
+        if not all(_finite(x) for x in parts.values()):
+            return "non_finite"
+        for name, x in parts.items():
+            self.total[name] += x
+        return None
+
+
+def _finite(x: Tensor) -> bool:
+    return bool(x.sum().isfinite())
+
+
+class Masked(Gathering):
+    """A phase of the secure sum."""
+
+    def __init__(self, summer: Summer, round: int, tag: int) -> None:
+        super().__init__(Kind.SECURE, round, tag, summer.awaited, summer.largest_reply, summer.phase)
+        self.summer = summer
+
+    def _add(self, message: Message) -> None:
+        self.summer.receive(message.client, {name: x.cpu() for name, x in message.tensors.items()})
