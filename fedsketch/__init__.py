@@ -9,8 +9,9 @@ if TYPE_CHECKING:
     from fedsketch.clipping import Clipper, register_rule, replace_batch_norm
     from fedsketch.protocol.task import Task
     from fedsketch.tasks import named_task as load_task
+    from fedsketch.training import train
 
-__all__ = ["Clipper", "FedsketchError", "Task", "load_task", "register_rule", "replace_batch_norm"]
+__all__ = ["Clipper", "FedsketchError", "Task", "load_task", "register_rule", "replace_batch_norm", "train"]
 __version__ = "0.1.0"
 
 
@@ -22,6 +23,8 @@ def __getattr__(name: str) -> Any:
         return import_module("fedsketch.protocol.task").Task
     if name == "load_task":
         return import_module("fedsketch.tasks").named_task
+    if name == "train":
+        return import_module("fedsketch.training").train
     if name in __all__:
         return getattr(import_module("fedsketch.clipping"), name)
     raise AttributeError(f"module 'fedsketch' has no attribute {name!r}")

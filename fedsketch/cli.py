@@ -48,7 +48,10 @@ def exit_code(work: Callable[[], None], speaks: Callable[[], bool] = lambda: Tru
             print(f"fedsketch: error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print("fedsketch: interrupted; the rounds that began have spent their epsilon, and --resume goes on", file=sys.stderr)
+        print(
+            "fedsketch: interrupted; the rounds that began have spent their epsilon, and --resume goes on",
+            file=sys.stderr,
+        )
         return 130
     return 0
 

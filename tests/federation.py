@@ -3,44 +3,49 @@
 import torch
 from torch import nn
 
-from fedsketch.engines.driver import prepare
+from fedsketch.engines.hub import Hub
+from fedsketch.engines.local import LocalLink
+from fedsketch.engines.preparation import prepare
 from fedsketch.methods import METHODS
 from fedsketch.protocol import wire
 from fedsketch.protocol.client import Clients
-from fedsketch.protocol.server import Server
+from fedsketch.protocol.scoring import mean_scores
 from fedsketch.protocol.settings import parse
-from fedsketch.protocol.setup import Setup, make_plan
 from fedsketch.protocol.task import Task
-from fedsketch.tasks import classification, resolve, with_learning_rate
+from fedsketch.tasks import classification, load_task
+
+CPU = torch.device("cpu")
 
 
-def federation(**values):
-    job = prepare(parse({"device": "cpu", **values}), "local")
+def federation_on(task, device="cpu", **values):
+    """Toy tasks get the defaults of digits."""
+    job = prepare(parse({"device": str(device), **values}), "local", task)
+    setup = job.server.setup
     return job.server, Clients(
-        job.server.setup, job.task, range(job.server.setup.settings.clients), torch.device("cpu")
+        setup, job.task, range(job.task.clients), job.server.replica.device, setup.settings.ledger
     )
 
 
-def toy_task(seed=0):
-    """Three clients with 10 random examples each, and a model of 163 parameters."""
+def federation(**values):
+    return federation_on(None, **values)
+
+
+def toy_task(seed=0, clients=3, changed=None):
+    """Clients with 10 random examples each, and a model of 163 parameters. Client `changed` has other examples."""
     random = torch.Generator().manual_seed(seed)
-    x, y = torch.randn(4, 10, 12, generator=random), torch.randint(3, (4, 10), generator=random)
+    x, y = torch.randn(clients + 1, 10, 12, generator=random), torch.randint(3, (clients + 1, 10), generator=random)
+    if changed is not None:
+        x[changed] = 1 - 3 * x[changed]
     return Task(
         build_model=lambda: nn.Sequential(nn.Linear(12, 10), nn.Tanh(), nn.Linear(10, 3)),
         loss=classification.cross_entropy,
         score=classification.score,
         client_data=lambda client: (x[client], y[client]),
-        test_data=(x[3], y[3]),
-        train_size=30,
-        clients=3,
+        test_data=(x[clients], y[clients]),
+        train_size=10 * clients,
+        clients=clients,
+        model="mlp",
     )
-
-
-def federation_on(task, device="cpu", **values):
-    settings, device = resolve(parse({"clients": 3, "model": "mlp", **values}), task.train_size), torch.device(device)
-    plan = make_plan(settings, task.train_size)
-    setup = Setup(with_learning_rate(settings, plan), plan)
-    return Server(setup, task, device), Clients(setup, task, range(settings.clients), device)
 
 
 def roomy(method):
@@ -48,13 +53,57 @@ def roomy(method):
     return {"compression": 2} if "compression" in METHODS[method].takes else {}
 
 
+def replies(clients, *messages):
+    return [reply for message in messages for reply in clients.handle(message)]
+
+
+def ask(server, clients):
+    """Brings the clients up to date, opens a round, and returns their replies."""
+    replies(clients, server.start())
+    server.open_round()
+    return replies(clients, *server.calls(clients.held))
+
+
+def step(server, messages):
+    """Closes an exchange."""
+    everyone = range(server.setup.plan.clients)
+    for message in messages:
+        server.receive(message, everyone)
+    return server.close_exchange(len(everyone))
+
+
+class Recording(LocalLink):
+    def __init__(self, nodes):
+        super().__init__(nodes)
+        self.messages, self.received = [], []
+
+    def send(self, node, letter):
+        self.messages += letter
+        super().send(node, letter)
+
+    def poll(self):
+        for node, reply in super().poll():
+            if isinstance(reply, bytes):
+                self.messages.append(reply)
+                self.received.append(reply)
+            yield node, reply
+
+
+def play(server, link):
+    """Plays the rounds that are left, and returns their outcomes."""
+    hub, outcomes = Hub(server, link), []
+    while server.replica.round < server.setup.plan.rounds:
+        hub.muster(everyone=not outcomes)
+        outcomes.append(hub.play_round())
+    hub.share_model()
+    return outcomes
+
+
 def transcript(server, clients):
-    """Every message of a run after the first."""
-    messages, message = [], server.start()
-    while uploads := clients.handle(message):
-        message = server.step(uploads)
-        messages += [*uploads, message]
-    return messages
+    """Every message of a run after the greetings."""
+    link = Recording([clients])
+    play(server, link)
+    return link.messages[2:]
 
 
 def tables_in(messages):
@@ -62,5 +111,5 @@ def tables_in(messages):
 
 
 def train(server, clients):
-    transcript(server, clients)
-    return server.evaluate()["accuracy"]
+    play(server, LocalLink([clients]))
+    return mean_scores(load_task(server.setup.settings), server.replica.model)["accuracy"]

@@ -94,7 +94,7 @@ def test_each_method_stores_settings_that_repeat_it_and_counts_every_exchange(me
     assert (up, down) == (sizes[True] / 16, sizes[False] / 2)
     least = {"none": (1, 1), "fedavg": (1, 1), "true-topk": (1, 10), "local-topk": (10, 1), "signum": (32, 32)}
     for size, ratio in zip((up, down), least.get(method, (10, 10)), strict=True):
-        assert size <= 4 * 19210 / ratio + 300
+        assert size <= 4 * 19210 / ratio + 450
 
 
 def test_the_compressibility_dashboard_is_opt_in_marked_and_changes_nothing(capsys):
@@ -157,7 +157,22 @@ def test_a_flag_replaces_the_files_choice_of_noise():
         ("--unsketched *.Bias", "matches no trainable parameter, such as 1.weight"),
         ("--unsketched a,,b", "separated by commas"),
         ("--unsketched-below 99999", "nothing to compress"),
-        ("--bits 4", "32, 16 or 8"),
+        ("--bits 3", "32, 16, 8 or 4"),
+        ("--compression auto --no-privacy", "needs privacy"),
+        ("--compression automatic", "compression = 'automatic'"),
+        ("--sketch-error 0.1", "only with compression auto"),
+        ("--clients-per-round 4", "only with unit client"),
+        ("--unit client --batch-size 4", "only with unit example"),
+        ("--unit client --redraw-partition", "only with unit example"),
+        ("--unit client --clients-per-round 9", "more than the 8 clients"),
+        ("--colluders 2", "only with noise shared"),
+        ("--noise shared --clients 1", "at least 2 clients"),
+        ("--noise shared --colluders 6", "use --quorum 0.875"),
+        ("--quorum 6", "quorum = '6'"),
+        ("--clip-quantile 0.5 --no-privacy", "only with privacy or a clip-norm"),
+        ("--ledger absent.ledger", "no ledger at absent.ledger"),
+        ("--resume", "needs --out"),
+        ("--resume --out absent", "holds no run"),
         ("--engine flower --compressibility", "needs the local engine"),
         ("--rounds many", "rounds = 'many'"),
         ("--rounds", "expected one argument"),
@@ -242,6 +257,6 @@ def test_a_bad_file_is_explained(text, words, capsys):
 def test_flower_and_the_manual_list_every_setting():
     root, names = Path(__file__).parents[1], set(map(spelled, Settings.model_fields))
     declared = tomllib.loads((root / "pyproject.toml").read_text())["tool"]["flwr"]["app"]["config"]
-    assert declared.keys() == names - {"engine"}
+    assert declared.keys() == names - {"engine", "ledger"}
     manual = (root / "docs" / "settings.md").read_text()
     assert not [name for name in names if f"`{name}`" not in manual]

@@ -1,5 +1,6 @@
 """The premises of the plan's claim: the bound, the sampling, the noise and the accounting."""
 
+import collections
 import dataclasses
 import math
 import traceback
@@ -18,11 +19,10 @@ from fedsketch.privacy.plan import Plan
 from fedsketch.privacy.randomness import Source, keystream
 from fedsketch.protocol import wire
 from fedsketch.protocol.client import Clients
-from fedsketch.protocol.server import Server
 from fedsketch.reports.statement import privacy_statement, rounded_up
 from fedsketch.sketch.factored import FactoredSketch
 from fedsketch.tasks import load_task
-from tests.federation import federation, federation_on, roomy, tables_in, toy_task, transcript
+from tests.federation import CPU, ask, federation, federation_on, replies, roomy, step, tables_in, toy_task, transcript
 
 PLAN = Plan(sample_rate=0.1, rounds=10, clip_norm=1.0, noise="worker", noise_multiplier=1.0, delta=1e-5)
 
@@ -54,12 +54,12 @@ def test_the_noise_really_added_has_the_accounted_deviation(noise, method):
     }
     server, clients = federation(**common, noise=noise, epsilon=2)
     exact_server, exact_clients = federation(**common, privacy=False)
-    exact = tables_in(exact_clients.handle(exact_server.start()))
-    uploads = clients.handle(server.start())
+    exact = tables_in(ask(exact_server, exact_clients))
+    uploads = ask(server, clients)
     seen = []
     broadcast = server.replica.method.broadcast
     server.replica.method.broadcast = lambda mean, *rest: broadcast(seen.append(mean["table"].clone()) or mean, *rest)
-    server.step(uploads)
+    step(server, uploads)
     by_workers, by_server = tables_in(uploads) - exact, 1437 * seen[0].double() - tables_in(uploads).sum(0)
     deviation = server.setup.plan.noise_multiplier * 0.7
     assert accounting.epsilon(deviation / 0.7, 1.0, 1, 1e-5) == pytest.approx(2, rel=1e-3)
@@ -108,12 +108,12 @@ def test_products_that_cancel_cannot_hide_an_example_from_its_norm():
 )
 def test_one_more_example_moves_a_real_upload_by_at_most_the_bound(method, unsketched):
     server, _ = federation(method=method, unsketched=unsketched, clients=1, **{"batch-size": 1437})
-    task, cpu = load_task(server.setup.settings), torch.device("cpu")
+    task = load_task(server.setup.settings)
     x, y = task.client_data(0)
     uploads = []
     for data in ((x[:40], y[:40]), (torch.cat([x[:40], 100 * x[40:41]]), y[:41])):
         neighbour = dataclasses.replace(task, client_data=lambda _, data=data: data)
-        uploads += Clients(server.setup, neighbour, [0], cpu).handle(server.start())
+        uploads += ask(server, Clients(server.setup, neighbour, range(1), CPU))
     first, second = tables_in(uploads)
     assert len(uploads[0]) == len(uploads[1])
     assert 0 < (first - second).norm() <= server.setup.plan.clip_norm * (1 + 1e-5)
@@ -124,7 +124,7 @@ def test_a_client_with_no_examples_still_sends_its_noise():
     task = dataclasses.replace(
         load_task(server.setup.settings), client_data=lambda _: (torch.zeros(0, 64), torch.zeros(0))
     )
-    uploads = Clients(server.setup, task, [0], torch.device("cpu")).handle(server.start())
+    uploads = ask(server, Clients(server.setup, task, range(1), CPU))
     assert_deviation(tables_in(uploads), server.setup.plan.noise_multiplier * server.setup.plan.clip_norm)
 
 
@@ -132,22 +132,39 @@ SERVER_NOISE_COVERS = {"fresh", "fetchsgd", "none", "true-topk"}
 
 
 def private_toy(method, task=None, **values):
-    values = {"rounds": 3, "batch-size": 15, "noise-multiplier": 2, "repeatable-noise": True, **values}
+    batch = {} if values.get("unit") == "client" else {"batch-size": 15}
+    values = {"rounds": 3, **batch, "noise-multiplier": 2, "repeatable-noise": True, **values}
     return federation_on(task or toy_task(), method=method, **roomy(method), **values)
 
 
-@pytest.mark.parametrize("noise", ["server", "worker", None])
+@pytest.mark.parametrize("noise", ["server", "worker", "shared", None])
+@pytest.mark.parametrize("unit", ["example", "client", "sampled client"])
 @pytest.mark.parametrize("method", METHODS)
-def test_every_method_and_noise_mode_is_accounted_or_refused(method, noise):
-    if noise == "server" and method not in SERVER_NOISE_COVERS:
+def test_every_method_unit_and_noise_mode_runs_with_a_finite_epsilon_or_is_refused(method, unit, noise):
+    covered = method in SERVER_NOISE_COVERS or (method == "fedavg" and unit != "example")
+    cohort = {"clients-per-round": 4} if unit == "sampled client" else {}
+    values = {"task": toy_task(clients=6), "unit": unit.split()[-1], "noise": noise, **cohort}
+    if noise in ("server", "shared") and not covered:
         with pytest.raises(FedsketchError, match=f"{method}, whose workers would .+: use --noise worker"):
-            private_toy(method, noise=noise)
+            private_toy(method, **values)
         return
-    server, clients = private_toy(method, noise=noise)
-    transcript(server, clients)
+    if cohort and not covered:
+        with pytest.raises(FedsketchError, match="sampled clients keep no state"):
+            private_toy(method, **values)
+        return
+    server, clients = private_toy(method, **values)
+    sent = [wire.decode(message) for message in transcript(server, clients)]
     plan = server.setup.plan
-    assert plan.noise == (noise or ("server" if method in SERVER_NOISE_COVERS else "worker"))
-    assert plan.epsilon() == accounting.epsilon(2, 0.5, 12 if method == "fedavg" else 3, 1e-5) < math.inf
+    assert plan.noise == (noise or ("server" if covered else "worker"))
+    assert server.replica.applied >= 2 and torch.equal(server.replica.weights, clients.replica.weights)
+    event = (0.25, 12 if method == "fedavg" else 3) if unit == "example" else (1.0, 3)
+    if cohort and plan.noise == "server":
+        event = (4 / 6, 3)
+    elif cohort:
+        turns = {(m.client, m.round) for m in sent if m.kind in (wire.Kind.UPLOAD, wire.Kind.SECURE)}
+        event = (1.0, max(collections.Counter(client for client, _ in turns).values()))
+    assert plan.epsilon() == accounting.epsilon(2, *event, 1e-5) < math.inf
+    assert plan.epsilon_against_server() == (None if plan.noise == "server" else plan.epsilon())
 
 
 def test_a_client_refuses_a_plan_that_its_method_rules_out():
@@ -169,10 +186,10 @@ def test_under_worker_noise_messages_depend_on_examples_only_through_the_charged
     assert run(0) != run(1)
     charged, leave = [], Plan.leave_client
 
-    def noise_alone(plan, table, client, step):
+    def noise_alone(plan, table, client, step, members):
         assert table.norm() <= 10 * plan.clip_norm * 1.001
         charged.append((client, step))
-        return leave(plan, 0 * table.abs(), client, step)
+        return leave(plan, 0 * table.abs(), client, step, members)
 
     monkeypatch.setattr(Plan, "leave_client", noise_alone)
     first, steps = run(0), private_toy(method, noise="worker")[0].setup.plan.steps
@@ -182,34 +199,31 @@ def test_under_worker_noise_messages_depend_on_examples_only_through_the_charged
 
 @pytest.mark.parametrize("method", sorted(SERVER_NOISE_COVERS))
 def test_before_server_noise_a_table_travels_as_it_is_and_no_request_is_answered(method):
-    server, clients = private_toy(method, bits=8, **{"batch-size": 30})
-    replica, message = clients.replica, server.start()
+    server, clients = private_toy(method, **{"batch-size": 30})
     for round in range(3):
-        uploads = clients.handle(message)
-        exact = replica.clipper(toy_task().client_data(0), replica.method.hash_seed(round)).table
+        uploads = ask(server, clients)
+        exact = clients.tables.clipper(toy_task().client_data(0), clients.replica.method.hash_seed(round)).table
         assert wire.decode(uploads[0]).tensors.keys() == {"table"}
         torch.testing.assert_close(wire.decode(uploads[0]).tensors["table"], exact, atol=1e-7, rtol=0)
         with pytest.raises(FedsketchError, match="does not make"):
-            clients.handle(wire.Message(wire.Kind.REQUEST, round, {"index": torch.tensor([0])}).encode())
-        message = server.step(uploads)
-        assert torch.int8 in {x.dtype for x in wire.decode(message).tensors.values()}
+            replies(clients, wire.Message(wire.Kind.REQUEST, round, {"index": torch.tensor([0])}).encode())
+        assert replies(clients, wire.Message(wire.Kind.SAVE, round, {}).encode()) == []
+        step(server, uploads)
 
 
-def test_each_local_step_has_its_own_noise_and_epsilon_counts_them_all():
+def test_each_local_step_has_its_own_noise_and_epsilon_counts_them_all(monkeypatch):
     server, clients = federation(method="fedavg", clients=1, rounds=1, **{"batch-size": 144, "local-steps": 5})
     plan = server.setup.plan
     assert (
         accounting.epsilon(plan.noise_multiplier, 144 / 1437, 5, 1e-5) == plan.epsilon() == pytest.approx(3, rel=0.01)
     )
-    clients.replica.clipper = lambda batch, seed: types.SimpleNamespace(table=torch.zeros(19210))
-    assert_deviation(tables_in(clients.handle(server.start())), 5**0.5 * plan.noise_multiplier * plan.clip_norm)
+    monkeypatch.setattr(Clipper, "__call__", lambda *_: types.SimpleNamespace(table=torch.zeros(19210)))
+    assert_deviation(tables_in(ask(server, clients)), 5**0.5 * plan.noise_multiplier * plan.clip_norm)
 
 
 def test_a_model_with_batch_norm_is_refused_before_anything_is_sent():
-    server, _ = federation()
-    task = dataclasses.replace(load_task(server.setup.settings), build_model=lambda: nn.BatchNorm1d(64))
     with pytest.raises(FedsketchError, match="BatchNorm1d"):
-        Server(server.setup, task, torch.device("cpu"))
+        federation_on(dataclasses.replace(toy_task(), build_model=lambda: nn.BatchNorm1d(12)))
 
 
 def test_settings_that_disagree_with_the_plan_are_refused():
@@ -218,11 +232,11 @@ def test_settings_that_disagree_with_the_plan_are_refused():
         dataclasses.replace(setup, settings=setup.settings.model_copy(update={"clip_norm": 5.0}))
 
 
-def test_the_cause_of_a_clients_failure_stays_in_its_own_log(caplog):
+def test_the_cause_of_a_clients_failure_stays_in_its_own_log(caplog, monkeypatch):
     server, clients = federation(clients=1)
-    clients.replica.clipper = lambda batch, seed: {}[f"a batch of {len(batch[0])}"]
+    monkeypatch.setattr(Clipper, "__call__", lambda _, batch, seed: {}[f"a batch of {len(batch[0])}"])
     with pytest.raises(FedsketchError, match="client 0 failed") as error:
-        clients.handle(server.start())
+        ask(server, clients)
     assert "a batch of" in caplog.text
     assert "a batch of" not in "".join(traceback.format_exception(error.value))
 
@@ -310,6 +324,9 @@ def test_a_plan_that_cannot_be_accounted_is_refused(change):
         ({"repeatable_seed": 0}, "void", True),
         ({"noise": None}, "Privacy: none", False),
         ({"local_steps": 3}, "each of 30 steps", True),
+        ({"noise": "shared", "clients": 8, "quorum": 0.75}, "needed 75% of its clients", True),
+        ({"unit": "client", "clients": 50}, "cohorts are public", True),
+        ({"unit": "client", "clients": 50, "noise": "server"}, "learns which clients took part", False),
         ({"delta": 0.01}, "it is weak", True),
     ],
 )

@@ -1,12 +1,16 @@
 import copy
 import dataclasses
+import math
 
 import pytest
 import safetensors.torch
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
 from fedsketch import FedsketchError, kernels
+from fedsketch.engines import local
 from fedsketch.methods import METHODS, Options
 from fedsketch.protocol import wire
 from fedsketch.protocol.client import Clients
@@ -15,7 +19,7 @@ from fedsketch.protocol.replica import learning_rate
 from fedsketch.protocol.settings import parse
 from fedsketch.sketch.factored import FactoredSketch
 from fedsketch.tasks import load_task
-from tests.federation import federation, federation_on, roomy, toy_task, train, transcript
+from tests.federation import ask, federation, federation_on, replies, roomy, step, toy_task, train, transcript
 
 
 @pytest.mark.parametrize(
@@ -109,18 +113,16 @@ def test_fetchsgd_follows_its_dense_arithmetic(clipped, feedback):
 
 def test_a_client_answers_no_round_twice_and_none_beyond_the_plan():
     server, clients = federation(rounds=2)
-    start = server.start()
-    first = server.step(clients.handle(start))
-    uploads = clients.handle(first)
-    for replayed in (start, first):
-        with pytest.raises(FedsketchError, match="in round 1 received"):
-            clients.handle(replayed)
-    last = server.step(uploads)
-    assert clients.handle(last) == []
-    with pytest.raises(FedsketchError):
-        clients.handle(dataclasses.replace(wire.decode(last), round=2).encode())
+    for _ in range(2):
+        uploads = ask(server, clients)
+        (call,) = server.calls(clients.held)
+        with pytest.raises(FedsketchError, match="no round twice"):
+            replies(clients, server.start(), call)
+        step(server, uploads)
+    with pytest.raises(FedsketchError, match="none beyond the plan"):
+        replies(clients, dataclasses.replace(wire.decode(call), round=2).encode())
     with pytest.raises(FedsketchError, match="they are over"):
-        server.step(uploads)
+        server.open_round()
 
 
 def altered(**change):
@@ -128,56 +130,78 @@ def altered(**change):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "words"),
+    ("spoil", "fault"),
     [
-        (lambda uploads: uploads[1:], r"missing \[0\]"),
-        (lambda uploads: [*uploads, uploads[1]], r"unexpected \[1\]"),
-        (lambda uploads: [uploads[0][:-3], *uploads[1:]], "damaged"),
-        (lambda uploads: [b"\x80\x04pickle" * 4, *uploads[1:]], "not a fedsketch message"),
-        (lambda uploads: [b"FSKM\x02" + uploads[0][5:], *uploads[1:]], "format 2"),
-        (altered(round=1), "client 0 did not send an upload for round 1"),
-        (altered(tensors={"table": torch.ones(1)}), "client 0 did not send 'table' as 19210 float32 values"),
-        (altered(tensors={"table": torch.full((19210,), torch.nan)}), "not finite"),
+        (lambda uploads: [uploads[1], uploads[1]], "duplicate"),
+        (lambda uploads: [uploads[0][:-3], uploads[1]], "malformed"),
+        (lambda uploads: [b"\x80\x04pickle" * 4, uploads[1]], "malformed"),
+        (lambda uploads: [b"", uploads[1]], "malformed"),
+        (lambda uploads: [b"FSKM\x02" + uploads[0][5:], uploads[1]], "malformed"),
+        (lambda uploads: [uploads[0] + bytes(2000), uploads[1]], "oversized"),
+        (altered(round=1), "stale"),
+        (altered(kind=wire.Kind.ANSWER), "stale"),
+        (altered(tag=5), "wrong_hash"),
+        (altered(client=2), "unasked"),
+        (altered(tensors={"table": torch.ones(1)}), "malformed"),
+        (altered(tensors={"table": torch.ones(19210, dtype=torch.int32)}), "malformed"),
+        (altered(tensors={"table": torch.zeros(19210).index_fill(0, torch.tensor(7), torch.nan)}), "non_finite"),
+        (altered(tensors={"table": torch.full((19210,), torch.inf)}), "non_finite"),
     ],
 )
-def test_a_bad_upload_is_named_and_changes_nothing(spoil, words):
-    server, clients = federation(clients=2, method="none")
-    uploads, before = clients.handle(server.start()), server.replica.weights.clone()
-    with pytest.raises(FedsketchError, match=words):
-        server.step(spoil(uploads))
-    assert torch.equal(server.replica.weights, before)
+def test_a_bad_upload_is_dropped_and_counted_and_never_reaches_the_sum(spoil, fault):
+    weights = []
+    for change in (spoil, lambda uploads: uploads[1:]):
+        server, clients = federation(clients=2, method="none", repeatable_noise=True)
+        assert step(server, change(ask(server, clients))).abandoned is None
+        assert server.dropped == ({fault: 1} if change is spoil else {})
+        weights.append(server.replica.weights)
+    assert torch.equal(*weights)
+
+
+def test_a_node_speaks_only_for_its_own_clients():
+    server, clients = federation(clients=2)
+    server.receive(ask(server, clients)[0], range(1, 2, 2))
+    assert server.dropped == {"unasked": 1}
+
+
+@given(
+    st.sampled_from(["fresh", "tophcs", "signum"]),
+    st.lists(st.tuples(st.integers(0, 400), st.integers(0, 255)), max_size=4),
+)
+def test_damaged_bytes_never_crash_the_server(method, damage):
+    server, clients = federation_on(toy_task(), method=method, bits=4, noise_multiplier=2, rounds=1, **roomy(method))
+    upload = bytearray(ask(server, clients)[0])
+    for place, value in damage:
+        upload[place % len(upload)] = value
+    server.receive(bytes(upload), clients.held)
+    assert server.dropped.total() <= bool(damage)
 
 
 def test_the_wire_format_is_fixed():
-    data = wire.Message(wire.Kind.UPLOAD, 7, {"table": torch.tensor([1.0])}, client=3, kernels="cuda").encode()
-    assert data[:16].hex() == "46534b4d010201000700000003000000"
+    data = wire.Message(wire.Kind.UPLOAD, 7, {"table": torch.tensor([1.0])}, client=3, tag=9, phase=2).encode()
+    assert data[:24].hex() == "46534b4d0102020007000000030000000900000000000000"
     assert wire.decode(data).tensors["table"].tolist() == [1.0]
 
 
 @pytest.mark.parametrize("values", [{}, {"bits": 8}, {"method": "local-topk"}, {"method": "sketched-sgd"}])
-def test_divergence_stops_with_advice(values):
+def test_divergence_stops_with_advice(values, tmp_path):
     with pytest.raises(FedsketchError, match="lower the learning rate"):
-        train(*federation(privacy=False, lr=1e38, rounds=20, **values))
+        local.run(parse({"privacy": False, "lr": 1e38, "rounds": 20, "out": tmp_path, **values}))
 
 
 def test_a_second_exchange_takes_only_what_belongs_to_it():
     server, clients = federation_on(toy_task(), method="pkk", privacy=False)
-    uploads = clients.handle(server.start())
+    uploads = ask(server, clients)
     tensors = wire.decode(uploads[0]).tensors
     for index in (tensors["index"] + 163, tensors["index"] - 163, tensors["index"] * 0):
-        with pytest.raises(FedsketchError, match="client 0 did not send ascending coordinates below 163"):
-            server.step(altered(tensors=tensors | {"index": index})(uploads))
-    request = server.step(uploads)
+        server.receive(altered(tensors=tensors | {"index": index})(uploads)[0], clients.held)
+    assert step(server, uploads) is None
     with pytest.raises(FedsketchError, match="ascending coordinates below 163"):
-        clients.handle(wire.Message(wire.Kind.REQUEST, 0, {"index": torch.tensor([163])}).encode())
-    answers = clients.handle(request)
-    with pytest.raises(FedsketchError, match="received REQUEST"):
-        clients.handle(request)
-    with pytest.raises(FedsketchError, match="did not send an answer"):
-        server.step(uploads)
-    with pytest.raises(FedsketchError, match="did not send 'exact'"):
-        server.step(altered(tensors={"exact": torch.ones(99)})(answers))
-    assert wire.decode(server.step(answers)).kind == wire.Kind.UPDATE
+        replies(clients, wire.Message(wire.Kind.REQUEST, 0, {"index": torch.tensor([163])}).encode())
+    answers = replies(clients, *server.calls(clients.held))
+    assert replies(clients, *server.calls(clients.held)) == []
+    assert not step(server, [*uploads, altered(tensors={"exact": torch.ones(99)})(answers)[0], *answers]).abandoned
+    assert server.dropped == {"malformed": 4, "stale": 3}
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -201,18 +225,18 @@ def test_clients_that_live_for_one_message_send_the_same_bytes(method):
         def handle(self, message):
             clients = Clients(server.setup, task, range(3), torch.device("cpu"))
             clients.restore(self.saved and safetensors.torch.load(self.saved))
-            uploads = clients.handle(message)
+            uploads = replies(clients, message)
             self.saved = safetensors.torch.save(clients.export())
             return uploads
 
     assert transcript(server, Forgetful()) == expected
 
 
-@pytest.mark.parametrize("bits", [16, 8])
+@pytest.mark.parametrize("bits", [16, 8, 4])
 def test_quantising_errs_by_half_a_step_of_its_block(device, bits):
-    x = torch.cat([1e4 * torch.randn(256), torch.zeros(256), 1e-4 * torch.randn(100)]).to(device)
+    x = torch.cat([1e4 * torch.randn(256), torch.zeros(256), 1e-4 * torch.randn(102)]).to(device)
     packed = quantise({"table": x.view(2, -1), "index": torch.arange(3)}, bits)
-    assert (packed["table"].element_size(), packed["table.scale"].shape) == (bits // 8, (3,))
+    assert (packed["table"].nbytes, packed["table.scale"].shape) == (2 * math.ceil(307 * bits / 8), (3,))
     back = dequantise(packed)
     assert back["index"].tolist() == [0, 1, 2]
     for ours, block in zip(back["table"].flatten().split(256), x.split(256), strict=True):

@@ -16,7 +16,11 @@ from fedsketch.tasks import load_task
 
 def local_settings(asked: Settings, own: Settings) -> Settings:
     """The server's settings, but for what is the operator's to say: where the data is, and whose each row is."""
-    if (own.data_dir or own.ledger) and own.task != asked.task and (":" in asked.task or "task" in own.model_fields_set):
+    if (
+        (own.data_dir or own.ledger)
+        and own.task != asked.task
+        and (":" in asked.task or "task" in own.model_fields_set)
+    ):
         raise FedsketchError(f"the server asks for task {asked.task}, which this node's own settings do not name")
     if own.data_dir is None:
         return asked
@@ -37,7 +41,9 @@ class Node:
         files = {name: wire.unpack_bytes(x) for name, x in wire.under("file", start.tensors).items()}
         with discreetly(f"loading the task on node {index}"):
             task = self._task or load_task(settings, files, self._place)
-        device = pick_device((self._own if "device" in self._own.model_fields_set else settings).device, self._local_rank)
+        device = pick_device(
+            (self._own if "device" in self._own.model_fields_set else settings).device, self._local_rank
+        )
         self.clients = Clients(setup, task, range(index, setup.plan.clients, count), device, self._own.ledger)
         rest = {name: x for name, x in start.tensors.items() if not name.startswith("replica.")}
         self.introduction = Message(Kind.START, 0, rest).encode()

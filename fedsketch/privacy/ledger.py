@@ -104,7 +104,7 @@ class Ledger:
             raise FedsketchError(f"cannot use the ledger {self.path}: {error}") from None
 
     def release_of(self, plan: Plan, members: int, rounds: int = 1) -> Release:
-        """What taking part in rounds of a plan costs. A client cannot check how cohorts are drawn, so they give nothing."""
+        """What taking part in rounds of a plan costs. A client cannot check a cohort's draw, so that earns nothing."""
         terms = self.terms
         if plan.noise is None or plan.repeatable_seed is not None:
             raise FedsketchError("a client with a ledger takes part only in private runs with secret noise")

@@ -81,7 +81,9 @@ def spend_round(out: Path) -> None:
 
 def save(out: Path, server: Server, totals: dict[str, Any]) -> None:
     tensors = {name: x.cpu().contiguous() for name, x in server.export().items()}
-    write_whole(out / CHECKPOINT, safetensors.torch.save(tensors, {"format": str(FORMAT), "totals": json.dumps(totals)}))
+    write_whole(
+        out / CHECKPOINT, safetensors.torch.save(tensors, {"format": str(FORMAT), "totals": json.dumps(totals)})
+    )
 
 
 def restore(out: Path, server: Server) -> dict[str, Any]:
@@ -94,7 +96,9 @@ def restore(out: Path, server: Server) -> dict[str, Any]:
                 totals = json.loads(file.metadata()["totals"])
             server.restore(safetensors.torch.load(path.read_bytes()))
         except (OSError, safetensors.SafetensorError, KeyError) as error:
-            raise FedsketchError(f"cannot read {path} ({error}): move it away to go on from the first weights") from None
+            raise FedsketchError(
+                f"cannot read {path} ({error}): move it away to go on from the first weights"
+            ) from None
     _, spent = read_journal(out)
     if not server.replica.round <= spent <= server.setup.plan.rounds:
         raise FedsketchError(f"{out / JOURNAL} does not fit its run, so the epsilon that is spent is unknown")

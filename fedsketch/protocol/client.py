@@ -54,7 +54,7 @@ class Clients:
         elif message.kind == Kind.SECURE:
             yield from self._secure(message.client, message.tensors, message.phase, message.round)
         elif message.kind == Kind.SAVE:  # only methods whose tables have all their noise keep a memory
-            yield from (Message(Kind.MEMORY, 0, memory, client).encode() for client, memory in self._memory.items())
+            yield from (Message(Kind.MEMORY, 0, x, client).encode() for client, x in self._memory.items() if x)
         elif message.kind == Kind.MEMORY and message.client in self.held:
             self._memory[message.client] = message.tensors
         else:

@@ -49,7 +49,9 @@ class Server:
         """All that a node needs to join."""
         tensors = {"setup": wire.pack_bytes(self.setup.as_json().encode())}
         tensors |= wire.prefixed("file", {name: wire.pack_bytes(data) for name, data in self._files.items()})
-        return Message(Kind.START, self.replica.round, tensors | wire.prefixed("replica", self.replica.export())).encode()
+        return Message(
+            Kind.START, self.replica.round, tensors | wire.prefixed("replica", self.replica.export())
+        ).encode()
 
     def updates_since(self, applied: int) -> list[bytes] | None:
         """None if `start` is the shorter way to catch up."""
@@ -71,7 +73,9 @@ class Server:
             raise FedsketchError(f"the plan covers {plan.rounds} rounds, and they are over")
         self._cohort, self._outcome = plan.cohort(replica.round), Outcome()
         course = torch.cat([torch.tensor([self.steering.gain], dtype=torch.float64), replica.fingerprint()])
-        self._call: Message | None = Message(Kind.ASK, replica.round, {"course": course, **replica.steered()}, 0, replica.tag)
+        self._call: Message | None = Message(
+            Kind.ASK, replica.round, {"course": course, **replica.steered()}, 0, replica.tag
+        )
         self._outcome.download += len(self._call.encode())
         self._first_mean: Tensors | None = None
         if plan.noise != "shared":
@@ -97,7 +101,9 @@ class Server:
             assert isinstance(gathering, Masked)
             summer, replica = gathering.summer, self.replica
             clients = [client for client in sorted(gathering.awaited) if client in held]
-            calls = [Message(Kind.SECURE, replica.round, summer.request(c), c, 0, summer.phase).encode() for c in clients]
+            calls = [
+                Message(Kind.SECURE, replica.round, summer.request(c), c, 0, summer.phase).encode() for c in clients
+            ]
             self._outcome.download += sum(map(len, calls)) / len(gathering.awaited | gathering.heard)
             return calls
         if call.kind == Kind.ASK and self._plan.cohorts_are_secret:
@@ -118,7 +124,11 @@ class Server:
         except FedsketchError:
             self.dropped["malformed"] += 1
             return
-        if message.client in held and len(message.tensors) <= 2 and all((x.dtype, x.shape) == form for x in message.tensors.values()):
+        if (
+            message.client in held
+            and len(message.tensors) <= 2
+            and all((x.dtype, x.shape) == form for x in message.tensors.values())
+        ):
             self.memories[message.client] = message.tensors
         else:
             self.dropped["malformed"] += 1
@@ -132,7 +142,9 @@ class Server:
         assert isinstance(gathering, Plain)
         self._outcome.upload += gathering.size
         # Whether a round counts must not depend on a secret cohort, or it would show who was in it.
-        present, members = (reached, plan.clients) if plan.cohorts_are_secret else (len(gathering.heard), len(self._cohort))
+        present, members = (
+            (reached, plan.clients) if plan.cohorts_are_secret else (len(gathering.heard), len(self._cohort))
+        )
         if present < plan.fewest(members):
             return self._abandon(f"{present} of {members} clients answered, and the quorum is {plan.fewest(members)}")
         if self._first_mean is not None:

@@ -127,7 +127,7 @@ class Settings(pydantic.BaseModel):
             raise ValueError("method none does not compress: leave out compression and rows")
         if self.method == "fresh" and self.top_k is None and self.error_feedback is not None:
             raise ValueError("method fresh has error feedback only with top-k")
-        if self.compression == "auto" and (self.method not in ("fresh", "fedavg") or self.top_k or not self.privacy):
+        if self.compression == "auto" and not (self.sends_tables and self.privacy):
             raise ValueError("compression auto needs privacy, and method fresh or fedavg without top-k")
         needs = {
             "compression auto": (self.compression == "auto", ["sketch_error"]),
@@ -142,6 +142,11 @@ class Settings(pydantic.BaseModel):
         if self.compressibility and self.ledger:
             raise ValueError("compressibility is not private, so a ledger cannot pay for it")
         return self
+
+    @property
+    def sends_tables(self) -> bool:
+        """Both ways."""
+        return self.method in ("fresh", "fedavg") and not self.top_k
 
     def as_mapping(self) -> dict[str, Any]:
         """What `parse` reads back."""

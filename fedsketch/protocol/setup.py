@@ -126,10 +126,11 @@ class Setup:
 
     def in_cells(self, compression: float, parameters: int) -> float:
         """How much fewer cells than parameters a table has. Where both messages are tables, fewer bits buy more."""
-        if self.bits == 32 or self.settings.method not in ("fresh", "fedavg") or self.settings.top_k:
+        if compression == 1 or not self.settings.sends_tables:
             return compression
-        cells = 8 * (4 * parameters / compression - _FRAMING) / (self.bits + SCALE_BITS)
-        return max(1, min(compression, parameters / max(cells, 1)))
+        allowed = 4 * parameters / compression
+        cells = 8 * (allowed - min(_FRAMING, allowed / 6)) / (self.bits + SCALE_BITS * (self.bits < 32))
+        return max(1, parameters / cells)
 
     def as_json(self) -> str:
         settings = {k: v for k, v in self.settings.as_mapping().items() if k not in map(spelled, OF_ONE_COMMAND)}

@@ -72,10 +72,10 @@ class Tables:
         return data if plan.samples_clients else self._data.setdefault(client, data)
 
     @contextlib.contextmanager
-    def _own_draws(self, *purpose: object) -> Iterator[None]:
+    def _own_draws(self, client: int, step: int) -> Iterator[None]:
         """Dropout gets a secret seed. With a known one, a further example would change the masks of the others."""
         device = self._replica.device
-        seed = int.from_bytes(self._plan.source("dropout", *purpose).key()[:8])
+        seed = int.from_bytes(self._plan.source("dropout", client, step).key()[:8])
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.default_generator.manual_seed(seed)
             if device.type == "cuda":
@@ -86,7 +86,9 @@ class Tables:
         """For each unit: up if it was left whole, down if it was clipped, and nothing if it was not finite."""
         plan = self._plan
         assert plan.clip_norm is not None
-        return torch.where(norms <= plan.table_bound, 1.0, -1.0).mul_(norms.isfinite()) * plan.count_share * plan.clip_norm
+        return (
+            torch.where(norms <= plan.table_bound, 1.0, -1.0).mul_(norms.isfinite()) * plan.count_share * plan.clip_norm
+        )
 
     # The unit is the example
 
@@ -99,7 +101,11 @@ class Tables:
         if replica.compression not in self._clippers:
             loss = self._loss if self._plan.count_share else self._task.loss
             self._clippers[replica.compression] = Clipper(
-                replica.model, loss, self._plan.table_bound, microbatch=replica.settings.microbatch, **replica.method.folding
+                replica.model,
+                loss,
+                self._plan.table_bound,
+                microbatch=replica.settings.microbatch,
+                **replica.method.folding,
             )
         return self._clippers[replica.compression]
 
@@ -143,13 +149,8 @@ class Tables:
         sketch = FactoredSketch(replica.method.layout, replica.method.hash_seed(replica.round))
         data = ((kernels.derive(settings.seed, replica.round, client), self._data_of(client)) for client in clients)
         blocks = self._training.tables(data, settings.local_lr, sketch)
-        for number in range(len(clients)):
-            with discreetly("local training"), self._own_draws(clients[number], replica.round):
-                block = next(blocks, None)
-                if block is None:
-                    return
-                block = self._clipped(block)
-            yield block
+        with discreetly("local training"):
+            yield from map(self._clipped, blocks)
 
     def _clipped(self, tables: Tensor) -> Tensor:
         plan = self._plan

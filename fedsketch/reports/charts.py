@@ -32,9 +32,11 @@ class Charts:
         self._events = SummaryWriter(str(out))
         if round:  # a resumed run has all this already
             return
-        layout = {group: {title: ["Multiline", tags] for title, tags in charts.items()} for group, charts in _LAYOUT.items()}
+        layout = {
+            group: {title: ["Multiline", tags] for title, tags in charts.items()} for group, charts in _LAYOUT.items()
+        }
         self._events.add_custom_scalars(layout)
-        # Every run lists the same names, as TensorBoard takes its columns from one. `add_hparams` would make a second run.
+        # TensorBoard takes its columns from one run, so all list the same. `add_hparams` would make a second run.
         values = settings.as_mapping()
         for summary in hparams({name: values.get(name, 0) for name in _HYPERPARAMETERS}, dict.fromkeys(_COMPARED))[:2]:
             self._events._get_file_writer().add_summary(summary)

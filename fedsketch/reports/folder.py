@@ -22,8 +22,12 @@ def require_free(out: Path | None) -> None:
         return
     if out.exists() and not out.is_dir():
         raise FedsketchError(f"{out} is a file, and --out needs a folder")
-    if any((out / name).exists() for name in (JOURNAL, SETTINGS, MODEL, SUMMARY)) or any(out.glob("events.out.tfevents.*")):
-        raise FedsketchError(f"{out} already holds a run, which is never overwritten: choose another --out, or --resume")
+    if any((out / name).exists() for name in (JOURNAL, SETTINGS, MODEL, SUMMARY)) or any(
+        out.glob("events.out.tfevents.*")
+    ):
+        raise FedsketchError(
+            f"{out} already holds a run, which is never overwritten: choose another --out, or --resume"
+        )
 
 
 def fresh_folder() -> Path:

@@ -60,7 +60,11 @@ class Report:
 
     def spent(self) -> str:
         epsilon = self._plan.epsilon(self._server.replica.round)
-        return "no privacy" if epsilon is None else f"epsilon {rounded_up(epsilon)}{' (void)' * self._settings.repeatable_noise}"
+        return (
+            "no privacy"
+            if epsilon is None
+            else f"epsilon {rounded_up(epsilon)}{' (void)' * self._settings.repeatable_noise}"
+        )
 
     def _evaluate(self, done: int) -> dict[str, float]:
         began = time.perf_counter()

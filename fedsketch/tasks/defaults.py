@@ -64,21 +64,17 @@ def _recipe(settings: Settings) -> _Recipe:
     return _RECIPES.get((task, settings.model or ""), _GENERIC)
 
 
-def _sends_tables(settings: Settings) -> bool:
-    return settings.method in ("fresh", "fedavg") and not settings.top_k
-
-
 def _compression(settings: Settings) -> float | str | None:
     if "compression" not in METHODS[settings.method].takes:
         return None
-    if _sends_tables(settings):
+    if settings.sends_tables:
         return _recipe(settings).compression or ("auto" if settings.privacy else 1.0)
     return _recipe(settings).compression or 10.0
 
 
 def _bits(settings: Settings) -> int:
     """Fewer bits buy more cells. A cohort's many small tables are not worth the time that packing takes."""
-    if not _sends_tables(settings) or settings.unit == "client":
+    if not settings.sends_tables or settings.unit == "client":
         return 32
     if settings.compression == "auto" or (settings.compression or 1) >= _HALF_BYTES_FROM:
         return 4
@@ -137,6 +133,6 @@ def with_learning_rate(settings: Settings, plan: Plan) -> Settings:
     else:
         lr = clipped_gain * recipe.step / plan.clip_norm / max(_drift(settings, plan) / recipe.drift, 2 / 3)
     if recipe.compression and not isinstance(settings.compression, str):
-        in_cells = (settings.compression or 1) * ((settings.bits or 32) / 32 if _sends_tables(settings) else 1)
+        in_cells = (settings.compression or 1) * ((settings.bits or 32) / 32 if settings.sends_tables else 1)
         lr *= min(1, recipe.compression / in_cells) ** 0.25
     return settings.model_copy(update={"lr": float(f"{lr:.3g}")})

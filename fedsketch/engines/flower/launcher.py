@@ -132,7 +132,9 @@ def run(settings: Settings) -> None:
     settings = settings.model_copy(update={name: path.resolve() for name, path in paths.items() if path})
     if settings.ledger:
         os.environ[LEDGER_VARIABLE], settings = str(settings.ledger), settings.model_copy(update={"ledger": None})
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path.cwd()) * (":" in settings.task + settings.partition)]))
+    os.environ["PYTHONPATH"] = os.pathsep.join(
+        filter(None, [os.environ.get("PYTHONPATH"), str(Path.cwd()) * (":" in settings.task + settings.partition)])
+    )
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that the clean-up runs
     gpus = 0 if settings.device == "cpu" else torch.cuda.device_count()
     if settings.device.startswith("cuda:"):  # Ray hands out the GPUs that it sees, and renumbers them
