@@ -17,7 +17,7 @@ from fedsketch.tasks import classification, load_task
 CPU = torch.device("cpu")
 
 
-def federation_on(task, device="cpu", **values):
+def federation_on(task, /, device="cpu", **values):
     """Toy tasks get the defaults of digits."""
     job = prepare(parse({"device": str(device), **values}), "local", task)
     setup = job.server.setup

@@ -9,10 +9,12 @@ import pytest
 import torch
 from torch import nn
 
+from fedsketch.engines.hub import Hub
+from fedsketch.engines.local import LocalLink
 from fedsketch.methods import METHODS, Options
 from fedsketch.protocol import wire
 from fedsketch.sketch.factored import FactoredSketch
-from tests.federation import federation_on, toy_task
+from tests.federation import ask, federation_on, toy_task
 
 TASK, ROUNDS, LR, K = toy_task(), 5, 0.3, 6
 BIASES = torch.tensor([False] * 120 + [True] * 10 + [False] * 30 + [True] * 3)
@@ -83,13 +85,12 @@ def gradients(weights):
 def start(device="cpu", task=TASK, **values):
     """The method, the first weights, and a check that runs one real round."""
     server, clients = federation_on(task, device, privacy=False, rounds=ROUNDS, lr=LR, lr_schedule="constant", **values)
-    uploads = clients.handle(server.start())
+    hub = Hub(server, LocalLink([clients]))
+    hub.muster()
 
     def next_round_gives(weights):
-        nonlocal uploads
-        round = server.replica.round
-        while server.replica.round == round:
-            uploads = clients.handle(server.step(uploads))
+        hub.play_round()
+        hub.share_model()
         torch.testing.assert_close(server.replica.weights.cpu(), weights.float(), atol=2e-5, rtol=1e-4)
         assert torch.equal(server.replica.weights, clients.replica.weights)
 
@@ -227,7 +228,7 @@ def marked_model():
 def test_the_mask_reads_names_sizes_and_do_sketching_alike():
     def upload(task=TASK, **values):
         server, clients = federation_on(task, method="pkk", compression=2, privacy=False, **values)
-        return clients.handle(server.start())[0]
+        return ask(server, clients)[0]
 
     by_name = upload(unsketched="0.bias,2.b*")
     assert wire.decode(by_name).tensors["whole"].shape == (13,)

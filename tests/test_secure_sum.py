@@ -317,8 +317,8 @@ def test_the_default_quorum_is_sound_for_every_cohort():
     [
         ((1, 1, 1), "--noise worker"),
         ((MOST_MEMBERS + 1, MOST_MEMBERS, 1), f"at most {MOST_MEMBERS}"),
-        ((8, 9, 1), "use --quorum 8"),
-        ((8, 3, 3), "use --quorum 4"),
+        ((8, 9, 1), "use --quorum 1"),
+        ((8, 3, 3), "use --quorum 0.5"),
         ((8, 6, 0), "use --colluders 1"),
         ((8, 8, 8), "use --colluders 7"),
     ],
