@@ -13,6 +13,7 @@ ROOMS = [
     "methods",
     "protocol",
     "sketchedsgd",
+    "distributed",
     "reports",
     "tasks",
     "engines",
@@ -36,6 +37,7 @@ def test_heavy_libraries_load_only_where_they_are_used():
         "import fedsketch.sketch, fedsketch.clipping, fedsketch.sketchedsgd\n"
         "assert not {'cryptography', 'dp_accounting'} & set(sys.modules)\n"
         "import fedsketch.engines.local\n"
+        "from fedsketch.distributed import make_private\n"
         "assert not {'flwr', 'ray', 'mpi4py', 'opacus', 'cupy'} & set(sys.modules)\n"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
