@@ -25,6 +25,8 @@ def evaluate(run_folder: Path, overrides: Mapping[str, Any]) -> dict[str, float]
         if not (run_folder / name).is_file():
             raise FedsketchError(f"{run_folder} is not a finished run: it has no {name}")
     settings = parse({**read_file(run_folder / SETTINGS), "device": "auto"}, overrides)
+    if settings.task == "python":
+        raise FedsketchError(f"{run_folder} was trained from Python: name its task with --task package.module:function")
     if settings.task in OWN_FILES:
         settings = settings.model_copy(update={"data_dir": None, "clients": 1, "examples": 1})
     files = {path.name: path.read_bytes() for path in run_folder.glob(schemas.FILE)}
