@@ -104,7 +104,8 @@ def _read(schema: Schema, folder: Path) -> tuple[Tensor, Tensor]:
     pixels = np.empty((len(pictures), schema.channels, schema.height, schema.width), np.uint8)
     for row, (path, _) in zip(pixels, pictures, strict=True):
         image = _opened(path).convert("L" if schema.channels == 1 else "RGB")
-        row[:] = np.atleast_3d(image.resize((schema.width, schema.height), Image.Resampling.BICUBIC)).transpose(2, 0, 1)
+        image = image.resize((schema.width, schema.height), Image.Resampling.BICUBIC)
+        row[:] = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
     labels = torch.tensor([label for _, label in pictures], dtype=torch.int64)
     return torch.from_numpy(pixels).float().div_(127.5).sub_(1), labels
 
