@@ -6,17 +6,14 @@ from typing import Any
 
 import safetensors
 import safetensors.torch
-import torch
 
-from fedsketch.clipping.batches import mapped, size_of, take
 from fedsketch.errors import FedsketchError
 from fedsketch.protocol.replica import pick_device
+from fedsketch.protocol.scoring import mean_scores
 from fedsketch.protocol.settings import parse, read_file
 from fedsketch.reports.folder import MODEL, SETTINGS
 from fedsketch.tasks import schemas
 from fedsketch.tasks.registry import OWN_FILES, load_task
-
-_BATCH = 1000
 
 
 def evaluate(run_folder: Path, overrides: Mapping[str, Any]) -> dict[str, float]:
@@ -42,8 +39,4 @@ def evaluate(run_folder: Path, overrides: Mapping[str, Any]) -> dict[str, float]
     except (OSError, RuntimeError, safetensors.SafetensorError) as error:
         reason = " ".join(str(error).split())[:300]
         raise FedsketchError(f"cannot load {run_folder / MODEL} into the task's model: {reason}") from None
-    model.to(device).eval()
-    pieces = (take(task.test_data, slice(start, start + _BATCH)) for start in range(0, size_of(task.test_data), _BATCH))
-    with torch.no_grad():
-        scores = [task.score(model, mapped(piece, lambda x: x.to(device))) for piece in pieces]
-    return {name: float(torch.cat([score[name] for score in scores]).double().mean()) for name in scores[0]}
+    return mean_scores(task, model.to(device))
