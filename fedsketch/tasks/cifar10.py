@@ -11,9 +11,12 @@ import numpy as np
 from torch import Tensor
 
 from fedsketch.errors import FedsketchError
+from fedsketch.tasks import download
 
 ARCHIVE, FOLDER = "cifar-10-binary.tar.gz", "cifar-10-batches-bin"
 URL = f"https://www.cs.toronto.edu/~kriz/{ARCHIVE}"
+SHA256 = "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"
+_LARGEST_ARCHIVE = 171_000_000
 _TRAIN, _TEST = [f"data_batch_{number}.bin" for number in range(1, 6)], ["test_batch.bin"]
 _PICKLED = ("cifar-10-python.tar.gz", "cifar-10-batches-py", "data_batch_1")
 _RECORD = 1 + 3 * 32 * 32  # a label, then the red, green and blue planes
@@ -26,10 +29,8 @@ def scale(pixels: Tensor) -> Tensor:
 
 
 def load(folder: Path | None) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The training set and the test set. `folder` is the archive or its unpacked folder, or holds either."""
-    if folder is None:
-        raise FedsketchError(f"task cifar10 needs --data-dir, a folder that holds {URL}")
-    source = _find(folder)
+    """The training set and the test set. `folder`, if given, is the archive or its unpacked folder, or holds one."""
+    source = download.cached(ARCHIVE, URL, SHA256, _LARGEST_ARCHIVE) if folder is None else _find(folder)
     try:
         files = _unpack(source) if source.is_file() else {n: (source / n).read_bytes() for n in _TRAIN + _TEST}
     except (OSError, EOFError, zlib.error, tarfile.TarError) as error:
