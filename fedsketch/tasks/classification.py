@@ -1,18 +1,20 @@
 """Turns a labelled data set, a partition and a model into a Task."""
 
 import functools
+from collections.abc import Callable
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedsketch.protocol.task import Task
-from fedsketch.tasks import digits, fashion_mnist, models
+from fedsketch.tasks import cifar10, digits, fashion_mnist, mnist, models, scatter
 from fedsketch.tasks.partitions import partition
 from fedsketch.tasks.request import DEFAULT_CLIENTS, Request
 
 # Each module has `load` and `scale`, and its networks are in `models.BUILDERS`.
-DATA_SETS = {"digits": digits, "fashion-mnist": fashion_mnist}
+DATA_SETS = {"digits": digits, "fashion-mnist": fashion_mnist, "mnist": mnist, "cifar10": cifar10}
 
 
 def cross_entropy(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
@@ -34,19 +36,24 @@ def load(request: Request) -> Task:
     shares = functools.lru_cache(maxsize=1)(functools.partial(partition, labels, settings))
     shares(0)  # a partition that cannot be drawn is refused now
 
-    def examples(pixels: object, classes: object) -> tuple[Tensor, Tensor]:
-        return source.scale(torch.tensor(pixels, dtype=torch.float32)), torch.tensor(classes, dtype=torch.int64)
+    def examples(pixels: np.ndarray, classes: np.ndarray) -> Callable[[np.ndarray], tuple[Tensor, Tensor]]:
+        features = scatter.Features(pixels, source.SHA256.values()) if model == "scatter" else None
+        return lambda index: (
+            features[index] if features else source.scale(torch.tensor(pixels[index], dtype=torch.float32)),
+            torch.tensor(classes[index], dtype=torch.int64),
+        )
+
+    training = examples(images, labels)
 
     def client_data(client: int, epoch: int = 0) -> tuple[Tensor, Tensor]:
-        share = shares(epoch)[client]
-        return examples(images[share], labels[share])
+        return training(shares(epoch)[client])
 
     return Task(
         build_model=builders[model],
         loss=cross_entropy,
         score=score,
         client_data=client_data,
-        test_data=None if request.node else examples(test_images, test_labels),
+        test_data=None if request.node else examples(test_images, test_labels)(np.arange(len(test_labels))),
         train_size=len(labels),
         clients=clients,
         model=model,
