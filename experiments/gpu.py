@@ -21,6 +21,7 @@ def main() -> None:
     steps = [
         ["pytest", "-q", "-m", "gpu"],
         ["fedsketch", "run", *training],
+        ["torch.distributed.run", "--nproc_per_node=gpu", "examples/several_devices.py"],
         ["experiments.sketch_speed", f"--out={out}"],
         ["experiments.sketch_speed", f"--out={out}", "--d=124439808", "--c=2480000"],
         ["experiments.sketch_scaling", f"--out={out}"],

@@ -164,7 +164,7 @@ def test_threads_do_not_change_the_noise_and_nothing_large_is_held(monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert torch.equal(found, expected)
-    assert table.nbytes < peak < table.nbytes + 2**21
+    assert 2**18 < peak < 2**21  # NumPy's memory: the threads' pieces
 
 
 def test_a_device_with_no_kernel_gets_the_cpus_noise(device, monkeypatch):

@@ -5,14 +5,13 @@ import importlib.util
 import warnings
 from types import ModuleType
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fedsketch.kernels import noise_cuda
 from fedsketch.kernels.noise_stream import SPAN
 
-_FUSED = {torch.float32: np.float32, torch.float64: np.float64}
+_FUSED = (torch.float32, torch.float64)
 
 
 @functools.cache
@@ -30,10 +29,7 @@ def _backend(device_type: str) -> ModuleType | None:
 def noised(table: Tensor, deviation: float, key: bytes) -> Tensor:
     """A new tensor: `table` plus `deviation` times the key's Gaussians, summed in float64 and rounded once."""
     flat, kernel = table.detach().contiguous().view(-1), _backend(table.device.type)
-    if table.is_cpu and table.dtype in _FUSED:  # NumPy asks for large pages, which are quicker to fill
-        out = torch.from_numpy(np.empty(len(flat), _FUSED[table.dtype]))
-    else:
-        out = torch.empty_like(flat)
+    out = torch.empty_like(flat)
     if kernel is not None and table.dtype in _FUSED:
         kernel.add(out, flat, deviation, key, 0)
         return out.view(table.shape)
