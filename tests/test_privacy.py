@@ -23,21 +23,9 @@ from fedsketch.reports.statement import privacy_statement, rounded_up
 from fedsketch.sketch.factored import FactoredSketch
 from fedsketch.tasks import load_task
 from tests.federation import CPU, ask, federation, federation_on, replies, roomy, step, tables_in, toy_task, transcript
+from tests.statistics import assert_deviation
 
 PLAN = Plan(sample_rate=0.1, rounds=10, clip_norm=1.0, noise="worker", noise_multiplier=1.0, delta=1e-5)
-
-
-def is_gaussian(values, deviation):
-    """Fails a true sample about once in a billion runs, so it can be used on secret noise."""
-    z = values.flatten().double() / deviation
-    squares = stats.chi2(len(z)).cdf(float(z.square().sum()))
-    return 1e-10 < squares < 1 - 1e-10 and stats.kstest(z.numpy(), "norm").pvalue > 1e-10
-
-
-def assert_deviation(values, deviation):
-    assert is_gaussian(values, deviation)
-    assert not is_gaussian(values, 0.94 * deviation)
-    assert not is_gaussian(values, 1.06 * deviation)
 
 
 @pytest.mark.parametrize("noise", ["server", "worker"])
