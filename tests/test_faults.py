@@ -253,7 +253,8 @@ def _killed_again_and_again(folder):
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == (-signal.SIGKILL if kill < 20 else 0)
 
 
-def test_after_twenty_kills_the_run_finishes_within_its_epsilon_and_no_noise_repeats(tmp_path):
+def test_after_twenty_kills_the_run_finishes_within_its_epsilon_and_no_noise_repeats(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_THREADING_LAYER", "workqueue")  # OpenMP does not survive a fork
     process = multiprocessing.get_context("spawn").Process(target=_killed_again_and_again, args=[tmp_path])
     process.start()
     process.join()
