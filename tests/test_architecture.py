@@ -17,6 +17,7 @@ ROOMS = [
     "reports",
     "tasks",
     "engines",
+    "commands",
 ]
 
 
