@@ -5,13 +5,13 @@ import importlib
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from fedsketch import __version__
 from fedsketch.errors import FedsketchError
 from fedsketch.protocol.settings import Settings, choices, is_switch, parse, read_file, spelled, unknown_setting
 
-_ENGINES = {"local": "local", "flower": "flower.launcher", "mpi": "mpi"}
+_OF_EVALUATE = ("test_data", "data_dir", "device")
 
 
 class Parser(argparse.ArgumentParser):
@@ -31,39 +31,103 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
             parser.add_argument(flag, metavar=metavar, help=text)
 
 
-def read_settings(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> Settings:
+def _flags(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> dict[str, Any]:
     namespace, unknown = parser.parse_known_args(argv)
+    if unknown and getattr(namespace, "command", None) in ("ledger", "evaluate"):
+        raise FedsketchError(f"fedsketch {namespace.command} takes no {unknown[0].partition('=')[0]!r}")
     if unknown:
         raise unknown_setting(unknown[0].partition("=")[0])
-    flags = {name: value for name, value in vars(namespace).items() if value is not None and name != "command"}
-    config = flags.pop("config", None)
-    return parse({} if config is None else read_file(Path(config)), flags)
+    return {name: value for name, value in vars(namespace).items() if value is not None}
 
 
-def exit_code(work: Callable[[], None], speaks: Callable[[], bool] = lambda: True) -> int:
+def _settings(flags: dict[str, Any]) -> Settings:
+    values = read_file(Path(flags["config"])) if "config" in flags else {}
+    return parse(values, {name: value for name, value in flags.items() if name in Settings.model_fields})
+
+
+def read_settings(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> Settings:
+    return _settings(_flags(parser, argv))
+
+
+def exit_code(work: Callable[[], int | None], speaks: Callable[[], bool] = lambda: True, trains: bool = True) -> int:
     try:
-        work()
+        return work() or 0
     except FedsketchError as error:
         if speaks():
             print(f"fedsketch: error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print(
-            "fedsketch: interrupted; the rounds that began have spent their epsilon, and --resume goes on",
-            file=sys.stderr,
-        )
+        spent = "; the rounds that began have spent their epsilon, and --resume goes on" * trains
+        print(f"fedsketch: interrupted{spent}", file=sys.stderr)
         return 130
-    return 0
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def _within(kind: type, low: float, high: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not low <= (value := kind(text)) <= high:
+            raise argparse.ArgumentTypeError(f"must lie between {low} and {high}, not {text}")
+        return value
+
+    return number
+
+
+def _parser() -> Parser:
     parser = Parser(prog="fedsketch", description="Private federated training in few bytes.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"fedsketch {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    add_settings(commands.add_parser("run", help="train a model", allow_abbrev=False))
 
-    def work() -> None:
-        settings = read_settings(parser, argv)
-        importlib.import_module(f"fedsketch.engines.{_ENGINES[settings.engine or 'local']}").run(settings)
+    def command(name: str, text: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=text, description=text, allow_abbrev=False)
 
-    return exit_code(work)
+    add_settings(command("run", "train a model"))
+
+    plan = command("plan", "show a run's noise, epsilons, bytes and sketch error, without training")
+    plan.add_argument("--json", action="store_true", help="print them as JSON")
+    add_settings(plan)
+
+    audit = command("audit", "measure a lower bound on epsilon, and exit with 1 if it exceeds the claim")
+    for flag, kind, default, text in (
+        ("--trials", _within(int, 10, 10**7), 2500, "runs with the canary, and as many without"),
+        ("--confidence", _within(float, 0.5, 0.999999999), 0.95, "the chance that all the bounds hold together"),
+        ("--most-rounds", _within(int, 1, 10**4), 4, "a longer run is shortened to this"),
+    ):
+        audit.add_argument(flag, type=kind, default=default, help=f"{text} (default: {default})")
+    add_settings(audit)
+
+    ledger = command("ledger", "show a client's ledger, or with --epsilon make a new one")
+    ledger.add_argument("file", type=Path, metavar="FILE")
+    ledger.add_argument("--epsilon", type=float, help="the limit, over all runs")
+    ledger.add_argument("--delta", type=float, help="the limit's delta (default: 1e-05)")
+    ledger.add_argument("--unit", choices=choices("unit"), help="what the limit protects (default: example)")
+    ledger.add_argument(
+        "--trust",
+        choices=("nobody", "secure-sum", "server"),
+        help="whose noise counts beside the client's own (default: nobody)",
+    )
+
+    evaluate = command("evaluate", "score a finished run's model on a test set")
+    evaluate.add_argument("run", type=Path, metavar="RUN", help="the run's folder")
+    for name in _OF_EVALUATE:
+        evaluate.add_argument(f"--{spelled(name)}", help=Settings.model_fields[name].description)
+    return parser
+
+
+def _dispatch(argv: Sequence[str]) -> int | None:
+    """A command's module, and torch with it, loads only when the flags have passed."""
+    flags = _flags(_parser(), argv)
+    command = flags.pop("command")
+    if command == "evaluate":
+        overrides = {name: flags.pop(name) for name in _OF_EVALUATE if name in flags}
+        parse(overrides)
+        flags["overrides"] = overrides
+    elif command != "ledger":
+        own = {name: value for name, value in flags.items() if name not in (*Settings.model_fields, "config")}
+        flags = own | {"settings": _settings(flags)}
+    elif "epsilon" not in flags and (idle := sorted(flags.keys() - {"file"})):
+        raise FedsketchError(f"--{idle[0]} goes only with --epsilon, for a new ledger: a ledger's terms never change")
+    return importlib.import_module(f"fedsketch.commands.{command}").main(**flags)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    return exit_code(lambda: _dispatch(words), trains=words[:1] == ["run"])

@@ -1,0 +1,86 @@
+"""`fedsketch audit`: a measured lower bound on epsilon, beside the claim."""
+
+import math
+import textwrap
+from dataclasses import dataclass
+
+import numpy as np
+from tqdm import trange
+
+from fedsketch.commands.audit import bounds
+from fedsketch.commands.audit.scaling import differences, scaled_down
+from fedsketch.commands.audit.trials import ATTACKS, Observer, Trials
+from fedsketch.commands.rehearsal import rehearse
+from fedsketch.errors import FedsketchError
+from fedsketch.privacy.plan import Plan
+from fedsketch.protocol.settings import Settings
+from fedsketch.reports.statement import rounded_up
+
+
+@dataclass(frozen=True)
+class Finding:
+    observer: Observer
+    assumption_free: float
+    if_gaussian: float | None
+    attack: str  # that gave the higher bound
+
+    @property
+    def bound(self) -> float:
+        return max(self.assumption_free, self.if_gaussian or 0.0)
+
+
+def measure(game: Trials, plan: Plan, trials: int, confidence: float) -> list[Finding]:
+    """All the bounds hold together with `confidence`."""
+    played = [(game.play(False), game.play(True)) for _ in trange(trials, unit="trial", disable=None, leave=False)]
+    risk = (1 - confidence) / sum(1 + observer.gaussian for observer in game.observers.values())
+    attacks = len(ATTACKS) if plan.rounds > 1 else 1
+    findings = []
+    for key, observer in game.observers.items():
+        out, within = (np.array([trial[world][key][:attacks] for trial in played]) for world in (0, 1))
+        found = [bounds.assumption_free((out, within), plan.delta, risk)]
+        if observer.gaussian:
+            found.append(bounds.if_gaussian((out, within), plan.delta, risk, *plan.event(plan.rounds)))
+        gaussian = found[1][0] if observer.gaussian else None
+        findings.append(Finding(observer, found[0][0], gaussian, ATTACKS[max(found)[1]]))
+    return findings
+
+
+def _say(text: str) -> None:
+    print(textwrap.fill(text, 100), end="\n\n", flush=True)
+
+
+def _rounded_down(epsilon: float | None) -> str:
+    return "-" if epsilon is None else f"{math.floor(100 * epsilon) / 100:.2f}"
+
+
+def main(settings: Settings, trials: int, confidence: float, most_rounds: int) -> int:
+    if not settings.privacy or settings.repeatable_noise:
+        raise FedsketchError("a run with --no-privacy or --repeatable-noise claims nothing, so it cannot be audited")
+    asked = rehearse(settings)
+    job, canary = scaled_down(asked, most_rounds)
+    plan, changes = job.server.setup.plan, differences(asked.server.setup.settings, job.server.setup.settings)
+    _say(
+        f"Auditing method {settings.method} with {plan.noise} noise on a planted model of "
+        f"{len(job.server.replica.weights):,} parameters: {trials} runs with a canary {plan.unit} and {trials} without."
+        + f" Cut down: {', '.join(changes)}."
+        * bool(changes)
+        + f" The claims are those of the audited plan, which has {plan.rounds} round{'s' * (plan.rounds > 1)}, sample "
+        f"rate {plan.sample_rate:.4g}, noise multiplier {plan.noise_multiplier:.4g} and delta {plan.delta:g}."
+    )
+    findings = measure(Trials(job.server, canary, job.task.train_size), plan, trials, confidence)
+    row = "{:<30}{:>10}{:>18}{:>14}   {}".format
+    print(f"Lower bounds on epsilon, which hold together with {100 * confidence:.10g}% confidence:")
+    print(row("Observer", "claim", "assumption-free", "if Gaussian", "best attack"))
+    for x in findings:
+        lower = map(_rounded_down, (x.assumption_free, x.if_gaussian))
+        print(row(x.observer.name, rounded_up(x.observer.claim), *lower, x.attack if x.bound else "-"))
+    print()
+    _say(
+        '"If Gaussian" assumes that the observer sees the Gaussian mechanism, with the plan\'s steps and sampling and '
+        "an unknown amount of noise. The plan says just that, so either bound can refute it."
+    )
+    if broken := [x.observer.name for x in findings if x.bound > x.observer.claim]:
+        print(f"FAILED: the bound exceeds the claim against {', and against '.join(broken)}.")
+        return 1
+    print("Passed: no bound exceeds its claim. An audit can find a fault, and cannot prove that there is none.")
+    return 0

@@ -1,0 +1,89 @@
+"""The planted task: one linear layer, and one example whose gradient is whatever the auditor wants in each round."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from fedsketch.clipping.batches import Batch
+from fedsketch.methods.base import Tensors, flatten
+from fedsketch.protocol.replica import Replica
+from fedsketch.protocol.settings import Settings
+from fedsketch.protocol.task import Task
+from fedsketch.sketch.factored import FactoredSketch
+
+_HUGE = 1e4  # clip norms
+_ITERATIONS = 30
+_LEAST_SIDE, _CELLS = 16, 24  # the model grows with the compression, so that each row has about this many cells
+
+
+@dataclass(frozen=True)
+class Aim:
+    """What an attacker looks for in a round. The vectors have norm 1."""
+
+    gradient: Tensor
+    table: Tensor
+    upload: Tensor  # what a method that keeps a memory sends of that table
+    outputs: Tensor  # the gradient, as weights on the layer's outputs
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x / x.norm().clamp(min=1e-30)
+
+
+def by_name(parts: Tensors) -> Tensor:
+    return flatten({name: parts[name] for name in sorted(parts) if name != "count"})
+
+
+def sends_whole_tables(settings: Settings) -> bool:
+    return settings.sends_tables or settings.method == "none"
+
+
+class Canary:
+    def __init__(self, settings: Settings) -> None:
+        compression = 32 if settings.compression == "auto" else float(settings.compression or 1)
+        self.side = max(_LEAST_SIDE, math.ceil(math.sqrt(_CELLS * compression * (settings.rows or 1))))
+        self._settings, self._aims = settings, dict[tuple[int, float], Aim]()
+
+    def task(self, train_size: int, clients: int, holder: int | None) -> Task:
+        """Client `holder` has the canary, and there is no other example: the declared size only sets the rate."""
+        inputs = torch.eye(self.side + 1, self.side)[None]  # the last row reaches the bias alone
+
+        def loss(model: nn.Module, batch: Batch) -> Tensor:
+            assert isinstance(batch, tuple)
+            return (model(batch[0]) * self.aim.outputs).sum((1, 2))
+
+        return Task(
+            build_model=lambda: nn.Linear(self.side, self.side),
+            loss=loss,
+            score=lambda model, batch: {},
+            client_data=lambda client: (inputs[: int(client == holder)],),
+            train_size=train_size,
+            clients=clients,
+        )
+
+    def turn_to(self, replica: Replica) -> Aim:
+        key = (replica.round, replica.compression)
+        if key not in self._aims:
+            self._aims[key] = self._aligned(replica)
+        self.aim = self._aims[key]
+        return self.aim
+
+    def _aligned(self, replica: Replica) -> Aim:
+        """Power iteration finds a gradient that the round's hash stretches most. Each round has another."""
+        method, round, side = replica.method, replica.round, self.side
+        random = torch.Generator().manual_seed(round)
+        start = torch.randn(len(replica.weights), generator=random)
+        if not sends_whole_tables(self._settings):  # a top k lets one large value through, and hides many small ones
+            start[int(torch.randint(side * side, (), generator=random))] = 1e4
+        sketch, start = FactoredSketch(method.layout, method.hash_seed(round)), start.to(replica.device)
+        parts = {"weight": start[:-side].view(side, side), "bias": start[-side:]}
+        for _ in range(_ITERATIONS):
+            parts = sketch.unsketch(sketch.sketch(parts))
+            norm = flatten(parts).norm()
+            parts = {name: x / norm for name, x in parts.items()}
+        table, rows = _unit(sketch.sketch(parts)), parts["weight"].T
+        outputs = torch.cat([rows, (parts["bias"] - rows.sum(0))[None]]) * _HUGE * (self._settings.clip_norm or 1)
+        up, down = (by_name(method.summand(method.upload(sign * table, round, {}))) for sign in (1, -1))
+        return Aim(flatten(parts), table, _unit(up - down), outputs)

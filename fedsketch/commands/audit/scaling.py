@@ -1,0 +1,41 @@
+"""From the user's run to one with the same guarantee that takes milliseconds."""
+
+from fedsketch.commands.audit.canary import Canary
+from fedsketch.commands.rehearsal import rehearse
+from fedsketch.engines.preparation import Job
+from fedsketch.errors import FedsketchError
+from fedsketch.protocol.settings import Settings, spelled
+
+_MEMBERS = 4  # of a cohort, unless the quorum and the colluders need more
+_LOCAL_STEPS = 4
+_TOP_K = 16
+_OF_THE_MODEL = ("top_h", "unsketched", "unsketched_below")
+_SHOWN = ("rounds", "local_steps", "clients", "clients_per_round", "top_k", *_OF_THE_MODEL)
+
+
+def scaled_down(job: Job, most_rounds: int) -> tuple[Job, Canary]:
+    """A named epsilon is calibrated anew for the shorter run, and a named noise multiplier is kept."""
+    setup, asked = job.server.setup, job.server.setup.settings
+    changes = dict.fromkeys(_OF_THE_MODEL) | {
+        "rounds": min(setup.plan.rounds, most_rounds),
+        "local_steps": asked.local_steps and min(asked.local_steps, _LOCAL_STEPS),
+        "top_k": asked.top_k and min(asked.top_k, _TOP_K),
+        "ledger": None,
+    }
+    canary, members = Canary(asked), min(_MEMBERS, setup.members)
+    while True:
+        sizes = {"clients": members}
+        if asked.unit == "client":
+            sizes = {"clients": round(members / setup.plan.sample_rate), "clients_per_round": members}
+        try:
+            task = canary.task(job.task.train_size, sizes["clients"], None)
+            return rehearse(asked.model_copy(update=changes | sizes), task), canary
+        except FedsketchError:
+            if members == setup.members:
+                raise
+            members = min(members + 1 + members // 4, setup.members)
+
+
+def differences(asked: Settings, audited: Settings) -> list[str]:
+    pairs = {name: (getattr(asked, name), getattr(audited, name)) for name in _SHOWN}
+    return [f"{spelled(name)} {was} to {now or 'unset'}" for name, (was, now) in pairs.items() if was != now]

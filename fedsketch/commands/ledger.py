@@ -1,0 +1,25 @@
+"""`fedsketch ledger`."""
+
+from pathlib import Path
+
+from fedsketch.errors import FedsketchError
+from fedsketch.privacy.ledger import Ledger, Terms, Trust
+from fedsketch.privacy.traits import Unit
+
+
+def main(
+    file: Path, epsilon: float | None = None, delta: float = 1e-5, unit: Unit = "example", trust: Trust = "nobody"
+) -> None:
+    file = file.expanduser()
+    if epsilon is not None and file.exists():
+        raise FedsketchError(f"{file} exists, and a ledger's terms never change: leave out --epsilon to see them")
+    ledger = Ledger(file) if epsilon is None else Ledger.create(file, Terms(epsilon, delta, unit, trust))
+    terms, (spent, releases) = ledger.terms, ledger.statement()
+    print(f"Ledger    {file}{'' if epsilon is None else ' (new)'}")
+    print(f"Limit     epsilon {terms.epsilon:g}, delta {terms.delta:g}")
+    print(f"Unit      {terms.unit}")
+    print(f"Trust     {terms.trust}")
+    print(f"Spent     {spent:.1%} of the budget")
+    print(f"Releases  {sum(release.steps for release in releases)}")
+    for release in releases:
+        print(f"  {release.steps} at noise multiplier {release.multiplier:.4g} and sample rate {release.rate:.4g}")

@@ -1,0 +1,126 @@
+"""`fedsketch plan`: what a run would cost and earn."""
+
+import dataclasses
+import json as json_module
+from collections.abc import Iterator
+from typing import Any
+
+from fedsketch import __version__
+from fedsketch.commands.plan.sketch_error import sketch_error
+from fedsketch.commands.plan.traffic import traffic
+from fedsketch.commands.rehearsal import rehearse
+from fedsketch.engines.preparation import Job
+from fedsketch.errors import FedsketchError
+from fedsketch.privacy.plan import Plan
+from fedsketch.protocol.accounts import Accounts
+from fedsketch.protocol.settings import Settings
+from fedsketch.reports.statement import rounded_up
+from fedsketch.reports.summary import guarantee, size
+
+FORMAT = 1
+
+
+def _ledger(job: Job) -> dict[str, Any] | None:
+    setup = job.server.setup
+    if setup.settings.ledger is None:
+        return None
+    accounts = Accounts(setup.settings.ledger, setup.plan, range(setup.plan.clients), job.task.client_name)
+    try:
+        accounts.require_room(0)
+    except FedsketchError as reason:
+        return {"fits": False, "reason": str(reason)}
+    return {"fits": True, "reason": None}
+
+
+def forecast(job: Job) -> dict[str, Any]:
+    """A key that summary.json also has means the same here."""
+    server, replica, setup = job.server, job.server.replica, job.server.setup
+    ledger, error, first = _ledger(job), sketch_error(replica, job.task), replica.compression
+    start = most = traffic(server)
+    if auto := setup.settings.compression == "auto":
+        replica.compression = 1.0
+        most, replica.compression = dataclasses.replace(traffic(server), exact=False), first
+    return {
+        "format": FORMAT,
+        "fedsketch": __version__,
+        **guarantee(setup.plan),
+        "client_noise_multiplier": setup.plan.own_multiplier(setup.members),
+        "total_noise_multiplier": setup.plan.total_multiplier(setup.members, setup.members),
+        "clients": setup.plan.clients,
+        "method": setup.settings.method,
+        "parameters": replica.weights.numel(),
+        "upload_bytes": most.upload,
+        "download_bytes": most.download,
+        "total_upload_bytes": most.upload * most.rounds,
+        "total_download_bytes": most.download * most.rounds,
+        "bytes_are_exact": most.exact,
+        "first_round": {"compression": first, "upload_bytes": start.upload, "download_bytes": start.download}
+        if auto
+        else None,
+        "sketch_error": error,
+        "ledger": ledger,
+    }
+
+
+def _privacy(plan: Plan, facts: dict[str, Any]) -> Iterator[str]:
+    if plan.noise is None:
+        yield "Privacy: none. No noise is added."
+        return
+    yield f"Noise ({plan.noise}), in clip norms of {plan.clip_norm:g}"
+    yield f"  {plan.noise_multiplier:<10.4g}the multiplier that is accounted"
+    yield f"  {facts['client_noise_multiplier']:<10.4g}added by each client"
+    yield f"  {facts['total_noise_multiplier']:<10.4g}in a round's sum"
+    void = " (void: the noise comes from the seed)" * (plan.repeatable_seed is not None)
+    yield f"Epsilon for each {plan.unit} at delta {plan.delta:g}{void}"
+    for observer, epsilon in {
+        "whoever sees the model or the broadcasts": plan.epsilon(),
+        "whoever also sees the cohorts": plan.epsilon_if_cohorts_are_seen(),
+        "a server that follows the protocol": plan.epsilon_against_server(),
+        "a server that breaks it": plan.epsilon_against_cheating_server(),
+    }.items():
+        yield f"  {'none' if epsilon is None else rounded_up(epsilon):<10}against {observer}"
+
+
+def _bytes(plan: Plan, facts: dict[str, Any]) -> Iterator[str]:
+    def both(sizes: dict[str, Any], prefix: str = "", share: float = 1) -> str:
+        return ", ".join(f"{size(share * sizes[f'{prefix}{way}load_bytes'])} {way}" for way in ("up", "down"))
+
+    most = "" if facts["bytes_are_exact"] else "at most "
+    yield f"Bytes for a client that takes part (the float32 model has {size(4 * facts['parameters'])})"
+    if first := facts["first_round"]:
+        yield f"  {both(first)} in the first round, at compression {first['compression']:g}; the server then steers it"
+    yield f"  {most}{both(facts)} in a round"
+    yield f"  {most}{both(facts, 'total_')} in all rounds"
+    if plan.samples_clients:
+        yield f"  {most}{both(facts, 'total_', plan.sample_rate)} in the turns that a client can expect"
+
+
+def _errors(plan: Plan, facts: dict[str, Any]) -> Iterator[str]:
+    if (error := facts["sketch_error"]) is None:
+        yield "Sketch error: not estimated, as no noise is added to a sketch."
+        return
+    at = f", at compression {facts['first_round']['compression']:g}" if facts["first_round"] else ""
+    yield f"Sketch error, as a multiple of the noise's variance{at}"
+    if error["first_model"] is None:
+        yield f"  {'unknown':<10}for the first model: that needs a test set"
+    else:
+        yield f"  {error['first_model']:<10.3g}for the first model, measured on the test set"
+    yield f"  {error['none_agree']:<10.3g}the floor: a trained model's {plan.unit}s, at the clip norm, no longer agree"
+    yield f"  {error['all_agree']:<10.3g}the ceiling: all {plan.unit}s agree"
+
+
+def main(settings: Settings, json: bool = False) -> int:
+    job = rehearse(settings)
+    plan, facts = job.server.setup.plan, forecast(job)
+    ledger = facts["ledger"]
+    lines = [
+        f"{plan.rounds} rounds of method {facts['method']} on {facts['parameters']:,} parameters, with "
+        f"{plan.clients:,} clients and {plan.unit}s sampled at rate {plan.sample_rate:.4g}.",
+        *(line for section in (_privacy, _bytes, _errors) for line in section(plan, facts)),
+    ]
+    if ledger:
+        fits = "a turn fits, and a client takes turns while they do" if plan.samples_clients else "the run fits"
+        verdict = fits if ledger["fits"] else f"the run does not fit: {ledger['reason']}"
+        lines.append(f"Ledger: {verdict}. Nothing was charged.")
+    print(json_module.dumps(facts, indent=2) if json else "\n".join(lines))
+    return int(bool(ledger) and not ledger["fits"])

@@ -1,0 +1,13 @@
+"""A run as far as its first round, for commands that look at it and write nothing."""
+
+from fedsketch.engines.preparation import Job, prepare
+from fedsketch.errors import FedsketchError
+from fedsketch.protocol.settings import Settings
+from fedsketch.protocol.task import Task
+
+
+def rehearse(settings: Settings, task: Task | None = None) -> Job:
+    """Refuses what `fedsketch run` would, but for a folder that is in use."""
+    if settings.resume:
+        raise FedsketchError("--resume is for fedsketch run: name a run's settings with --config RUN/settings.toml")
+    return prepare(settings.model_copy(update={"out": None}), settings.engine or "local", task)
