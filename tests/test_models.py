@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from fedsketch.errors import FedsketchError
@@ -87,8 +88,10 @@ def test_a_saved_scatter_model_runs_in_plain_torch(idx_folder, images, tmp_path)
     results.save(tmp_path, trained, {})
     head = nn.Linear(3969, 10)
     head.load_state_dict(safetensors.torch.load_file(tmp_path / results.MODEL))
-    plain = nn.Sequential(ScatteringTorch2D(2, (28, 28)), nn.GroupNorm(27, 81, affine=False), nn.Flatten(), head)
-    torch.testing.assert_close(plain(torch.tensor(images[10:]) / 255), trained(task.test_data[0]), atol=5e-3, rtol=0)
+    x = ScatteringTorch2D(J=2, shape=(28, 28))(torch.tensor(images[10:]) / 255)
+    x = F.group_norm(x.abs().sqrt(), 27, eps=2e-3)
+    logits = head(F.layer_norm((x - 0.7 * x.mean(1, keepdim=True)).flatten(1), [3969]))
+    torch.testing.assert_close(logits, trained(task.test_data[0]), atol=5e-3, rtol=0)
 
 
 @pytest.mark.parametrize("model", models.BUILDERS["mnist"])

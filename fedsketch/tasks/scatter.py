@@ -1,4 +1,4 @@
-"""Fixed scattering features of 28 x 28 images (Bruna and Mallat 2013), as Tramer and Boneh (2021) train on them.
+"""Fixed scattering features of 28 x 28 images (Bruna and Mallat 2013), after Tramer and Boneh (2021).
 
 An image's features depend on that image alone, so they cost no privacy, and are computed once.
 """
@@ -20,9 +20,8 @@ from tqdm import tqdm
 from fedsketch.errors import FedsketchError
 
 WIDTH = 81 * 7 * 7
-_GROUPS = 27
 _BATCH = 512
-_VERSION = 1  # of the cache: it changes whenever `transform` does
+_VERSION = 2  # of the cache: it changes whenever `transform` does
 
 
 @functools.cache
@@ -35,7 +34,17 @@ def _scattering() -> nn.Module:
 
 def transform(pixels: Tensor) -> Tensor:
     """(examples, 28, 28) from 0 to 255 -> (examples, WIDTH)"""
-    return F.group_norm(_scattering()(pixels / 255), _GROUPS).flatten(1)
+    return _normalise(_scattering()(pixels / 255))
+
+
+def _normalise(coefficients: Tensor) -> Tensor:
+    """Spends an example's clipped norm on what tells classes apart.
+
+    The root evens out contrast, the large `eps` leaves faint channels faint, and most of what all the channels
+    share at a position is taken away.
+    """
+    x = F.group_norm(coefficients.abs().sqrt(), 27, eps=2e-3)
+    return F.layer_norm((x - 0.7 * x.mean(1, keepdim=True)).flatten(1), [WIDTH])
 
 
 class Features:
