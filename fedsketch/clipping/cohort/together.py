@@ -75,10 +75,15 @@ class Together:
                 ([torch.stack(column).detach() for column in columns], job.steps > 1), job.steps
             )
             return
-        for chosen in zip(
-            *(job.minibatches(seed, n) for (seed, _), n in zip(clients, sizes, strict=True)), strict=True
-        ):
-            indices = torch.stack(chosen).to(columns[0][0].device)
+        chosen = torch.stack([job.minibatches(seed, n) for (seed, _), n in zip(clients, sizes, strict=True)], 1)
+        chosen = chosen.to(columns[0][0].device)  # (steps, clients, width)
+        if sum(sizes) <= 2 * chosen.numel():  # most examples are used, so one copy of all pays for a gather a step
+            pools = [torch.cat(column).detach() for column in columns]
+            chosen += chosen.new_tensor([0, *itertools.accumulate(sizes[:-1])])[:, None]
+            for indices in chosen:
+                yield [pool.index_select(0, indices.flatten()).unflatten(0, indices.shape) for pool in pools], False
+            return
+        for indices in chosen:
             stacks = [column[0].new_empty(*indices.shape, *column[0].shape[1:]) for column in columns]
             for stack, column in zip(stacks, columns, strict=True):
                 for out, x, index in zip(stack, column, indices, strict=True):
