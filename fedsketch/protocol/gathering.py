@@ -1,5 +1,6 @@
 """One exchange on the server: who is awaited, what a reply must look like, and the sum of those that pass."""
 
+import math
 from collections.abc import Callable, Iterable
 
 import torch
@@ -77,7 +78,7 @@ class Plain(Gathering):
 
 
 def _finite(x: Tensor) -> bool:
-    return bool(x.sum().isfinite())
+    return math.isfinite(x.sum())
 
 
 class Masked(Gathering):
