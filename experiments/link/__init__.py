@@ -1,0 +1,1 @@
+"""Time to an accuracy on a link of limited rate."""
