@@ -39,6 +39,15 @@ def test_spending_adds_up_across_runs_and_a_run_that_does_not_fit_leaves_nothing
     assert not (tmp_path / "c").exists() and ledger.statement()[0] == spent
 
 
+def test_a_resumed_run_cannot_forget_its_ledger(make, tmp_path):
+    ledger, out = make(), tmp_path / "out"
+    local.run(parse({**RUN, "ledger": ledger.path, "out": out, "stop-after": 1}), toy_task())
+    with pytest.raises(FedsketchError, match="give --ledger again"):
+        local.run(parse({"resume": True, "out": out}), toy_task())
+    local.run(parse({"resume": True, "out": out, "ledger": ledger.path}), toy_task())
+    assert ledger.statement()[1][0].steps == 4
+
+
 def test_the_charge_is_on_disk_before_the_table_is_made(make, monkeypatch):
     ledger, seen, step = make(), [], Tables._step
     monkeypatch.setattr(

@@ -23,7 +23,7 @@ from fedsketch.reports.statement import privacy_statement, rounded_up
 from fedsketch.sketch.factored import FactoredSketch
 from fedsketch.tasks import load_task
 from tests.federation import CPU, ask, federation, federation_on, replies, roomy, step, tables_in, toy_task, transcript
-from tests.statistics import assert_deviation
+from tests.gaussians import assert_deviation
 
 PLAN = Plan(sample_rate=0.1, rounds=10, clip_norm=1.0, noise="worker", noise_multiplier=1.0, delta=1e-5)
 
@@ -80,6 +80,11 @@ def test_an_example_aligned_with_the_hash_moves_the_table_by_at_most_the_bound(d
     for size in (bound, 1e3, 1e15):
         batch = [torch.cat([part, new[None]]).to(device) for part, new in zip(others, (size * x, g), strict=True)]
         assert (clipper(batch, seed=4).table - without).norm() == pytest.approx(bound, rel=1e-5)
+
+
+def test_a_table_whose_squares_underflow_is_still_clipped():
+    clipper = Clipper(nn.Conv2d(1, 2, 2), lambda m, b: 1e-25 * m(b[0]).sum((1, 2, 3)), 1e-30)
+    assert clipper((torch.randn(1, 1, 6, 6),)).table.double().norm() <= 1e-30
 
 
 def test_products_that_cancel_cannot_hide_an_example_from_its_norm():
@@ -291,6 +296,7 @@ def test_sampling_is_poisson_at_the_planned_rate():
     [
         {"clip_norm": None},
         {"clip_norm": math.inf},
+        {"clip_norm": 1e-32},
         {"noise_multiplier": 0},
         {"delta": 0},
         {"sample_rate": 1.5},

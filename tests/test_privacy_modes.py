@@ -9,17 +9,19 @@ import torch
 from scipy import stats
 from torch import nn
 
+from fedsketch import FedsketchError, Task
 from fedsketch.engines.hub import Done
 from fedsketch.engines.local import LocalLink
 from fedsketch.privacy import accounting
 from fedsketch.privacy.dither import Dither
+from fedsketch.privacy.ledger import Ledger, Terms
 from fedsketch.privacy.plan import Plan
 from fedsketch.protocol import uploads, wire
 from fedsketch.protocol.client import Clients
 from fedsketch.protocol.tables import Tables
 from fedsketch.protocol.wire import Kind
 from tests.federation import CPU, Recording, ask, federation_on, play, tables_in, toy_task, transcript
-from tests.statistics import assert_deviation
+from tests.gaussians import assert_deviation
 
 
 def with_data(task, client, data):
@@ -67,6 +69,41 @@ def test_table_and_count_together_stay_within_the_bound(unit, size, quantile):
         assert norm == pytest.approx(0.1, rel=1e-5)
     if not math.isfinite(size):
         assert norm == 0
+
+
+def test_a_client_with_no_data_sends_zero_and_no_count():
+    task = with_data(toy_task(), 0, (torch.zeros(0, 12), torch.zeros(0, dtype=torch.int64)))
+    sent = wire.decode(ask(*federation_on(task, unit="client", compression=2, clip_quantile=0.5))[0]).tensors
+    assert [bool(x.any()) for x in sent.values()] == [False, False]
+
+
+@pytest.mark.parametrize(("quantile", "gain"), [(None, 2.0), (0.5, 1e39), (0.5, 1e-25), (0.5, math.nan)])
+def test_a_client_refuses_a_gain_outside_the_plan(quantile, gain):
+    server, clients = federation_on(toy_task(), unit="client", compression=2, clip_quantile=quantile)
+    server.steering.gain = gain
+    with pytest.raises(FedsketchError, match="clip norm that the plan does not allow"):
+        ask(server, clients)
+
+
+def test_secret_cohorts_are_not_dithered():
+    with pytest.raises(FedsketchError, match="size of a secret cohort"):
+        federation_on(toy_task(), unit="client", clients_per_round=2, bits=4)
+
+
+def test_with_a_ledger_unstable_local_steps_do_not_carry_one_client_into_another(tmp_path):
+    ledger = Ledger.create(tmp_path / "a.ledger", Terms(500, 1e-5, "example", "server")).path
+    values = {"unit": "client", "local_lr": 10, "local_steps": 60, "compression": 1, "ledger": ledger}
+    emptied = with_data(toy_task(clients=4), 0, (torch.zeros(0, 12), torch.zeros(0, dtype=torch.int64)))
+    assert ask(*federation_on(toy_task(clients=4), **values))[1:] == ask(*federation_on(emptied, **values))[1:]
+
+
+def test_an_example_that_a_loss_would_raise_on_adds_zero():
+    x, y = torch.randn(6, 4), torch.ones(6, 1)
+    model, tables = nn.Sequential(nn.Linear(4, 1), nn.Sigmoid()), []
+    for data in ((x[:5], y[:5]), (x.index_fill(0, torch.tensor(5), torch.nan), y)):
+        task = Task.from_datasets(model, [torch.utils.data.TensorDataset(*data)], nn.BCELoss())
+        tables.append(tables_in(ask(*federation_on(task, method="none", batch_size=len(data[0])))))
+    torch.testing.assert_close(*tables, atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("unit", ["example", "client"])

@@ -67,6 +67,7 @@ def add_clipped(examples: Pass, table: Tensor, bounds: Bounds, mode: str) -> Ten
         squares[layer].add_(torch.stack(pieces).sum(0), alpha=factor**2)
     norms = squares.sum(0).sqrt_().masked_fill_(~examples.losses.isfinite(), torch.nan)
     dropped = ~norms.isfinite()
+    squares += len(table) * torch.finfo(torch.float32).tiny  # all that underflow can have hidden
     scales = {
         (layer, factor): (bounds.limits[layer] * squares[layer].rsqrt())
         .clamp_(max=1)

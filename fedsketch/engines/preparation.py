@@ -43,6 +43,8 @@ def _stored(asked: Settings) -> Setup | None:
         folder.require_free(asked.out)
         return None
     setup, _ = checkpoints.read_journal(asked.out)
+    if checkpoints.began_with_a_ledger(asked.out) and asked.ledger is None:
+        raise FedsketchError(f"the run in {asked.out} is charged to a ledger: give --ledger again")
     given = {name: getattr(asked, name) for name in sorted(asked.model_fields_set)}
     for name, value in given.items():
         if name not in _MAY_CHANGE and value != (was := getattr(setup.settings, name)):

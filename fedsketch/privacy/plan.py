@@ -19,6 +19,9 @@ from fedsketch.privacy import accounting, cohorts
 from fedsketch.privacy.randomness import Source, add_noise
 from fedsketch.privacy.traits import Noise, Unit
 
+LEAST_CLIP_NORM = 1e-6  # far above the values whose squares are lost in float32
+MOST_GAIN = 1e8  # by which the adaptive clip norm may move either way
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -48,8 +51,8 @@ class Plan:
             return
         if self.local_steps > 1 and self.noise != "worker":
             raise FedsketchError("each local step needs its own noise: use --noise worker")
-        if self.clip_norm is None or not 0 < self.clip_norm < math.inf:
-            raise FedsketchError("noise protects nothing without a finite clip norm")
+        if self.clip_norm is None or not LEAST_CLIP_NORM <= self.clip_norm <= 1 / LEAST_CLIP_NORM:
+            raise FedsketchError(f"noise needs a clip norm from {LEAST_CLIP_NORM:g} to {1 / LEAST_CLIP_NORM:g}")
         if not accounting.LEAST_MULTIPLIER <= self.noise_multiplier <= accounting.MOST_MULTIPLIER:
             raise FedsketchError(
                 f"the noise multiplier must lie between {accounting.LEAST_MULTIPLIER:g} and "

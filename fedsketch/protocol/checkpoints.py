@@ -69,7 +69,12 @@ def locked(out: Path) -> Iterator[None]:
 
 
 def begin_journal(out: Path, setup: Setup) -> None:
-    write_whole(out / JOURNAL, json.dumps({"format": FORMAT, **json.loads(setup.as_json())}).encode() + b"\n")
+    header = {"format": FORMAT, "ledger": setup.settings.ledger is not None, **json.loads(setup.as_json())}
+    write_whole(out / JOURNAL, json.dumps(header).encode() + b"\n")
+
+
+def began_with_a_ledger(out: Path) -> bool:
+    return bool(json.loads((out / JOURNAL).read_bytes().partition(b"\n")[0])["ledger"])
 
 
 def spend_round(out: Path) -> None:

@@ -1,6 +1,5 @@
 """The clients' side of the round: follow the broadcasts, and answer each of the server's calls at most once."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +10,7 @@ from torch import Tensor
 from fedsketch.errors import FedsketchError
 from fedsketch.methods import sparse
 from fedsketch.methods.base import Tensors
+from fedsketch.privacy.plan import MOST_GAIN
 from fedsketch.privacy.secure_sum import Member
 from fedsketch.protocol import uploads, wire
 from fedsketch.protocol.accounts import Accounts
@@ -37,7 +37,7 @@ class Clients:
         self.setup, self.held, self._plan = setup, held, setup.plan
         self._accounts = Accounts(ledger, setup.plan, held, task.client_name) if ledger else None
         self.replica = Replica(setup, task, device)
-        self.tables = Tables(self.replica, task, held)
+        self.tables = Tables(self.replica, task, held, apart=ledger is not None)
         self.restore(None)
 
     def handle(self, data: bytes) -> Iterator[bytes]:
@@ -87,9 +87,10 @@ class Clients:
         if not self._in_step:
             yield LOST
             return
-        self._asked, self._tag, self.tables.gain = ask.round, ask.tag, float(tensors["course"][0])
-        if not 0 < self.tables.gain < math.inf:
-            raise FedsketchError("the server asked for a clip norm that is not positive and finite")
+        gain, most = float(tensors["course"][0]), MOST_GAIN if plan.count_share else 1
+        if not 1 / most <= gain <= most:
+            raise FedsketchError("the server asked for a clip norm that the plan does not allow")
+        self._asked, self._tag, self.tables.gain = ask.round, ask.tag, gain
         cohort = sorted(set(tensors["cohort"].tolist())) if plan.cohorts_are_secret else plan.cohort(ask.round)
         clients = [client for client in cohort if client in self.held]
         self._taking_part = self._accounts.charge(clients, len(cohort)) if self._accounts else clients

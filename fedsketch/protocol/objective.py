@@ -92,7 +92,11 @@ class Objective:
             self._sums, self._loss_fn.reduction = self._loss_fn.reduction == "sum", "none"
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        return self._losses(*_run(model, batch))
+        outputs, targets = _run(model, batch)
+        if not isinstance(self._loss_fn, nn.BCELoss) or not isinstance(outputs, Tensor) or not outputs.dim():
+            return self._losses(outputs, targets)
+        # This loss raises on a NaN, and a failure would show what the example's zero contribution hides.
+        return self._losses(outputs.nan_to_num(0.5), targets).masked_fill(_rows(outputs).isnan().any(1), torch.nan)
 
     def score(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
         """A metric that gives one number is taken as the mean over its batch."""

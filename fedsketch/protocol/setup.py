@@ -90,6 +90,8 @@ class Setup:
         if plan != _plan_with(settings, plan.sample_rate, plan.noise_multiplier, plan.count_share):
             raise FedsketchError("the settings and the privacy plan disagree")
         traits.require_accounted(settings.method, plan.unit, plan.noise)
+        if plan.cohorts_are_secret and settings.bits not in (None, 32):
+            raise FedsketchError("each member's rounding would show the size of a secret cohort: use --bits 32")
         if plan.samples_clients and traits.remembers:
             raise FedsketchError(
                 f"sampled clients keep no state, and method {settings.method} needs their memory: use fresh, or "

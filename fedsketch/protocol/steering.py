@@ -8,11 +8,11 @@ from torch import Tensor
 
 from fedsketch.errors import FedsketchError
 from fedsketch.methods.base import Tensors
+from fedsketch.privacy.plan import MOST_GAIN
 from fedsketch.protocol.replica import Replica
 from fedsketch.sketch.layout import Layout
 
 _CLIP_RATE = 0.2  # Andrew et al. 2021
-_MOST_GAIN = 1e8
 _MEMORY = 0.9  # of the estimates of each parameter's energy
 _RUNGS = [float(f"{2 ** (n / 2):.3g}") for n in range(25)]  # from 1 to 4096
 _FIRST = 32.0
@@ -64,7 +64,7 @@ class Steering:
         whole = 0.5 + count / (2 * plan.count_share * plan.clip_norm * units)
         figures = {"clipping/norm": plan.table_bound / self.gain, "clipping/unclipped": whole}
         self.gain *= math.exp(_CLIP_RATE * min(max(whole - self._settings.clip_quantile, -2), 2))
-        self.gain = min(max(self.gain, 1 / _MOST_GAIN), _MOST_GAIN)
+        self.gain = min(max(self.gain, 1 / MOST_GAIN), MOST_GAIN)
         return figures
 
     def _adapt_compression(self, table: Tensor, multiplier: float) -> dict[str, float]:

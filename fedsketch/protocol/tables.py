@@ -35,7 +35,8 @@ def discreetly(who: str) -> Iterator[None]:
 class Tables:
     """`gain` multiplies every gradient before it is clipped, which is how the clip norm adapts."""
 
-    def __init__(self, replica: Replica, task: Task, held: Sequence[int]) -> None:
+    def __init__(self, replica: Replica, task: Task, held: Sequence[int], apart: bool = False) -> None:
+        """With `apart` each client trains alone: unstable local steps can magnify the rounding of a shared pass."""
         self._replica, self._task, self._plan = replica, task, replica.setup.plan
         self.gain = 1.0
         self._data: dict[int, Batch] = {}
@@ -44,7 +45,7 @@ class Tables:
         settings = replica.settings
         if self._plan.unit == "client":
             steps, size = settings.local_steps or 1, settings.local_batch_size
-            self._training = LocalTraining(replica.model, task.loss, steps, size, settings.microbatch)
+            self._training = LocalTraining(replica.model, task.loss, steps, size, settings.microbatch, not apart)
         if not self._plan.samples_clients:  # data that cannot be read is refused before the first round
             with discreetly("reading a client's data"):
                 for client in held:
@@ -83,12 +84,11 @@ class Tables:
             yield
 
     def _counts(self, norms: Tensor) -> Tensor:
-        """For each unit: up if it was left whole, down if it was clipped, and nothing if it was not finite."""
+        """Up for a unit that was left whole, and down for one that was clipped. A client with no data sends zero."""
         plan = self._plan
         assert plan.clip_norm is not None
-        return (
-            torch.where(norms <= plan.table_bound, 1.0, -1.0).mul_(norms.isfinite()) * plan.count_share * plan.clip_norm
-        )
+        counted = norms.isfinite() & (norms > 0) if plan.unit == "client" else norms.isfinite()
+        return torch.where(norms <= plan.table_bound, 1.0, -1.0).mul_(counted) * plan.count_share * plan.clip_norm
 
     # The unit is the example
 

@@ -15,16 +15,16 @@ def rounded_up(epsilon: float) -> str:
 
 
 def _observers(plan: Plan) -> str:
+    premise = " The guarantee takes as fixed which client holds each of the other examples." * (plan.unit == "example")
     if plan.noise == "server":
         text = (
             "The server is trusted: it saw each client's table before the noise, and the guarantee does not "
-            "hold against it, or against anyone who can read the uploads."
+            f"hold against it, or against anyone who can read the uploads.{premise}"
         )
         if plan.cohorts_are_secret:
             seen = rounded_up(plan.epsilon_if_cohorts_are_seen() or 0)
             text += f" Against someone who also learns which clients took part in which round, epsilon is {seen}."
         return text
-    premise = " Both take as fixed which client holds each of the other examples." * (plan.unit == "example")
     if plan.noise == "worker":
         return f"Each client added the whole noise itself, so the same guarantee holds against the server.{premise}"
     return (

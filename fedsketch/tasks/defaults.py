@@ -103,7 +103,7 @@ def resolve(settings: Settings, train_size: int) -> Settings:
     return _filled(
         settings,
         bits=_bits(settings),
-        sketch_error=0.2 if settings.compression == "auto" else None,
+        sketch_error=0.05 if settings.compression == "auto" else None,
         clip_norm=0.1 if settings.privacy else None,
         epsilon=3.0 if settings.privacy and settings.noise_multiplier is None else None,
         colluders=1 if settings.noise == "shared" else None,

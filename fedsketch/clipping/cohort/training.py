@@ -37,7 +37,13 @@ class LocalTraining:
     """
 
     def __init__(
-        self, model: nn.Module, loss_fn: LossFn, steps: int, batch_size: int | None, microbatch: int | None = None
+        self,
+        model: nn.Module,
+        loss_fn: LossFn,
+        steps: int,
+        batch_size: int | None,
+        microbatch: int | None = None,
+        together: bool = True,
     ) -> None:
         for name, value in (("steps", steps), ("batch_size", batch_size), ("microbatch", microbatch)):
             if value is not None and value < 1:
@@ -45,6 +51,7 @@ class LocalTraining:
         refuse_mixing_modules(model)
         self._job, self._microbatch = Job(model, loss_fn, steps, batch_size, microbatch or _MICROBATCH), microbatch
         self._parameters = list(trainable(model).values())
+        self._may_group = together
         self._together: dict[Hashable, Together | None] = {}  # None where the model has failed to run that way
 
     def tables(self, clients: Iterable[Client], lr: float, sketch: FactoredSketch) -> Iterator[Tensor]:
@@ -80,7 +87,7 @@ class LocalTraining:
         return (kind, width, width == size), needed
 
     def _try_out(self, client: Client) -> Together | None:
-        if any(p.element_size() < 4 or p._backward_hooks for p in self._parameters):
+        if not self._may_group or any(p.element_size() < 4 or p._backward_hooks for p in self._parameters):
             return None
         try:
             return Together(self._job, client)
