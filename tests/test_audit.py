@@ -187,10 +187,10 @@ def test_clipping_the_gradient_in_place_of_the_table_is_exposed(unit, monkeypatc
 
 def test_the_command_says_what_it_cut_and_fails_on_a_fault(monkeypatch, tmp_path, capsys):
     monkeypatch.chdir(tmp_path)
-    command = "audit --trials 50 --most-rounds 1 --unit client --noise-multiplier 3 --rounds 9 --ledger absent".split()
-    assert main(command) == 0
+    command = "audit --trials 50 --most-rounds 1 --unit client --noise-multiplier 3 --rounds 9 --ledger absent"
+    assert main(command.split()) == 0
     said = " ".join(capsys.readouterr().out.split())
     assert "rounds 9 to 1, clients 8 to 4" in said and "95% confidence" in said and "Passed" in said
     monkeypatch.setattr(plan, "add_noise", lambda table, *_: table)
-    assert main(command) == 1
+    assert main(command.split()) == 1
     assert "FAILED" in capsys.readouterr().out and not list(tmp_path.iterdir())

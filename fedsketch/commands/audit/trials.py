@@ -1,7 +1,7 @@
 """Plays the real server against real clients, with the canary or without, and scores what each observer sees."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -69,7 +69,8 @@ class Trials:
         plan, replica = self._plan, server.replica
         self._everyone, self._holder = range(plan.clients), 0
         if plan.samples_clients and not plan.cohorts_are_secret:  # the claim is for the client drawn most often
-            self._holder = int(np.bincount([c for round in range(plan.rounds) for c in plan.cohort(round)]).argmax())
+            turns = Counter(client for round in range(plan.rounds) for client in plan.cohort(round))
+            self._holder = max(turns, key=turns.__getitem__, default=0)
         server.steering = self._steering = _WatchedSteering(replica)
         self._worlds = []
         for holder in (None, self._holder):
@@ -114,6 +115,7 @@ class Trials:
                 continue
             compression, upload = server.replica.compression, self._exchanges(clients, letter, round)
             letter = server.updates_since(applied) or []
+            # The steering may have moved on, and the round's messages are read at the round's own compression.
             following, server.replica.compression = server.replica.compression, compression
             for key, sight in self._sights(aim, wire.decode(letter[0], server.replica.device), upload, tables.made):
                 sights[key].append(sight)
