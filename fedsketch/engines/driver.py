@@ -5,7 +5,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from fedsketch.engines.hub import Hub, Link
 from fedsketch.engines.preparation import Job
@@ -49,7 +49,7 @@ class _Run:
         checkpoints.save(self._job.out, self._server, self.report.totals())
         self._checkpoint_due = time.monotonic() + max(0.1, (time.monotonic() - began) / _CHECKPOINT_SHARE)
 
-    def play(self, last: int, stop: threading.Event) -> None:
+    def play(self, last: int, stop: threading.Event, goes_on: Callable[[], bool]) -> None:
         replica, every, abandoned = self._server.replica, self._server.setup.settings.checkpoint_every, 0
         while replica.round < last and not stop.is_set():
             try:
@@ -70,13 +70,16 @@ class _Run:
                 )
             if replica.round % every == 0 if every else time.monotonic() >= self._checkpoint_due:
                 self.checkpoint()
+            if not goes_on():
+                return
 
     @property
     def how_to_go_on(self) -> str:
         return f"The run in {self._job.out} goes on with --resume"
 
 
-def drive(job: Job, link: Link) -> None:
+def drive(job: Job, link: Link, goes_on: Callable[[], bool] = lambda: True) -> None:
+    """`goes_on` is called after each round, and False stops the run as --stop-after does."""
     server, out = job.server, job.out
     settings, rounds = server.setup.settings, server.setup.plan.rounds
     if job.resumes and (out / folder.SUMMARY).exists():
@@ -98,7 +101,7 @@ def drive(job: Job, link: Link) -> None:
                 hub.muster(everyone=True)
             run, stop = _Run(job, hub, totals), stack.enter_context(_stop_requests())
             with contextlib.closing(run.report):
-                run.play(min(settings.stop_after or rounds, rounds), stop)
+                run.play(min(settings.stop_after or rounds, rounds), stop, goes_on)
             if server.replica.round == rounds:
                 run.report.finish(hub.kernels)
                 (out / checkpoints.CHECKPOINT).unlink(missing_ok=True)
