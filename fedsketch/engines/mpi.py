@@ -1,4 +1,5 @@
-"""Rank 0 serves, and rank r is node r - 1. With as many ranks as clients or fewer, rank 0 is the last node as well.
+"""Rank 0 serves, and rank r is node r - 1. With as many ranks as clients or fewer, rank 0 is the last node as well,
+unless it has no client's files.
 
 All traffic is point to point: a collective may route through other ranks, which would show them
 tables that have no noise yet. Waiting sleeps, because MPI's blocking calls spin.
@@ -20,6 +21,7 @@ from fedsketch.engines.node import Node
 from fedsketch.engines.preparation import Job, prepare
 from fedsketch.errors import FedsketchError
 from fedsketch.protocol.settings import Settings
+from fedsketch.tasks.registry import OWN_FILES
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -64,9 +66,12 @@ class _Link:
 
     def deal(self, job: Job, settings: Settings) -> None:
         size, clients = self._world.Get_size(), job.task.clients
-        count = clients if size > clients else size
+        run = job.server.setup.settings
+        has_data = run.task not in OWN_FILES or run.data_dir is not None
+        if not (count := min(clients, size if has_data else size - 1)):
+            raise FedsketchError(f"task {run.task} needs --data-dir, or further ranks that have their own")
         self._ranks = [(node + 1) % size for node in range(count)]
-        self._own = Node(count - 1, count, settings, job.task) if 0 in self._ranks else None
+        self._own = Node(count - 1, count, settings, job.task, trusting=True) if 0 in self._ranks else None
         self._sending += [self._world.Isend(str(count).encode(), rank, _PLACE) for rank in self._ranks if rank]
 
     def nodes(self) -> list[int]:
@@ -109,23 +114,25 @@ def _share_machine(world: "Intracomm") -> int:
 
 def _serve(world: "Intracomm", settings: Settings) -> BaseException | None:
     """A refusal or a Ctrl-C is returned once the other ranks are home, so that it is one line."""
-    link, ending = _Link(world), None
+    link, ending, timeout = _Link(world), None, settings.timeout
     try:
         job = prepare(settings, "mpi")
+        timeout = job.server.setup.settings.timeout
         link.deal(job, settings)
         drive(job, link)
     except (FedsketchError, KeyboardInterrupt) as error:
         ending = error
-    if not link.close(settings.timeout):
+    if not link.close(timeout):
         print(f"fedsketch: rank {min(link.busy, default=1)} does not answer, so the job is aborted", file=sys.stderr)
         if ending:
             _abort(world, ending)
-        world.Abort(0)
+        _abort_with(world, 0)
     return ending
 
 
 def _train(world: "Intracomm", settings: Settings, local_rank: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # rank 0 ends the run, when the round is done
+    for number in (signal.SIGINT, signal.SIGTERM):  # rank 0 ends the run, when the round is done
+        signal.signal(number, signal.SIG_IGN)
     inbox, arrived = _Inbox(world), list[tuple[int, bytes]]()
 
     def receive() -> tuple[int, bytes]:
@@ -135,7 +142,8 @@ def _train(world: "Intracomm", settings: Settings, local_rank: int) -> None:
     tag, data = receive()
     if tag == _GOODBYE:
         return
-    node, letter = Node(world.Get_rank() - 1, int(data), settings, local_rank=local_rank), list[bytes]()
+    node = Node(world.Get_rank() - 1, int(data), settings, local_rank=local_rank, trusting=settings.ledger is None)
+    letter: list[bytes] = []
     for tag, data in iter(receive, (_GOODBYE, b"")):
         if tag == _MESSAGE:
             letter.append(data)
@@ -154,8 +162,12 @@ def _abort(world: "Intracomm", error: BaseException) -> NoReturn:
         file=sys.stderr,
         flush=True,
     )
+    _abort_with(world, 2 if isinstance(error, FedsketchError) else 1)
+
+
+def _abort_with(world: "Intracomm", code: int) -> NoReturn:
     time.sleep(0.2)  # the launcher drops output that it has not forwarded yet
-    world.Abort(2 if isinstance(error, FedsketchError) else 1)
+    world.Abort(code)
 
 
 def run(settings: Settings) -> None:

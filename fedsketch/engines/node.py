@@ -1,6 +1,6 @@
 """A process that holds clients: node p of n holds clients p, p + n, p + 2n and so on."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from fedsketch.errors import FedsketchError
 from fedsketch.protocol import wire
@@ -13,36 +13,70 @@ from fedsketch.protocol.task import Task
 from fedsketch.protocol.wire import Kind, Message
 from fedsketch.tasks import load_task
 
+TaskMaker = Callable[[Settings, dict[str, bytes]], Task]  # from the server's settings and public files
 
-def local_settings(asked: Settings, own: Settings) -> Settings:
-    """The server's settings, but for what is the operator's to say: where the data is, and whose each row is."""
-    if (
-        (own.data_dir or own.ledger)
-        and own.task != asked.task
-        and (":" in asked.task or "task" in own.model_fields_set)
-    ):
-        raise FedsketchError(f"the server asks for task {asked.task}, which this node's own settings do not name")
+
+def _require_own_choices(asked: Settings, own: Settings) -> None:
+    """The task says what an example is, and so what a ledger protects. It may also be code, and a model a folder."""
+    names_task = "task" in own.model_fields_set
+    if own.data_dir and not names_task:
+        raise FedsketchError("a node with a data-dir must name its task")
+    fixed = {
+        "task": names_task or ":" in asked.task,
+        "partition": ":" in asked.partition,
+        "model": own.model is not None or "/" in (asked.model or ""),
+    }
+    for name in filter(fixed.get, fixed):
+        if (value := getattr(asked, name)) != getattr(own, name):
+            raise FedsketchError(f"the server asks for {name} {value}, which this node's own settings do not name")
+    if asked.data_dir and not own.data_dir:
+        raise FedsketchError("the server names a data-dir, but a node reads only the one in its own settings")
+
+
+def local_settings(asked: Settings, own: Settings, trusting: bool = False) -> Settings:
+    """The server's settings, but for what is the operator's to say: which code and files, and whose each row is."""
+    if not trusting:
+        _require_own_choices(asked, own)
     if own.data_dir is None:
         return asked
     return asked.model_copy(update={"data_dir": own.data_dir, "client_column": own.client_column})
 
 
 class Node:
-    def __init__(self, index: int, count: int, own: Settings, task: Task | None = None, local_rank: int = 0) -> None:
-        """`own` holds the operator's settings. With a `task`, the server's settings do not choose one."""
+    def __init__(
+        self,
+        index: int,
+        count: int,
+        own: Settings,
+        task: Task | TaskMaker | None = None,
+        local_rank: int = 0,
+        trusting: bool = False,
+    ) -> None:
+        """`own` holds the operator's settings. With a `task`, the server's settings do not choose one.
+
+        A `trusting` node was started by whoever started the server, so that may choose its files and code.
+        """
         self._place, self._own, self._task, self._local_rank = (index, count), own, task, local_rank
+        self._trusting = trusting
         self.clients: Clients | None = None
         self.introduction = b""  # the server's start, less the weights
+
+    def _task_for(self, asked: Settings, files: dict[str, bytes]) -> Task:
+        if self._own.data_dir and not (self._own.ledger or self._trusting):
+            raise FedsketchError("a node with a data-dir of its own needs a ledger: make one with fedsketch ledger")
+        if self._task:
+            return self._task if isinstance(self._task, Task) else self._task(asked, files)
+        settings = local_settings(asked, self._own, self._trusting)
+        with discreetly(f"loading the task on node {self._place[0]}"):
+            return load_task(settings, files, self._place)
 
     def join(self, start: Message) -> Clients:
         index, count = self._place
         setup = Setup.from_start(start)
-        settings = setup.settings if self._task else local_settings(setup.settings, self._own)
         files = {name: wire.unpack_bytes(x) for name, x in wire.under("file", start.tensors).items()}
-        with discreetly(f"loading the task on node {index}"):
-            task = self._task or load_task(settings, files, self._place)
+        task = self._task_for(setup.settings, files)
         device = pick_device(
-            (self._own if "device" in self._own.model_fields_set else settings).device, self._local_rank
+            (self._own if "device" in self._own.model_fields_set else setup.settings).device, self._local_rank
         )
         self.clients = Clients(setup, task, range(index, setup.plan.clients, count), device, self._own.ledger)
         rest = {name: x for name, x in start.tensors.items() if not name.startswith("replica.")}

@@ -6,42 +6,69 @@ node's `context.state`, and what a process keeps (data and model) is only a cach
 
 import functools
 import os
-from typing import cast
+from typing import Any, cast
 
 import safetensors.torch
 from flwr.app import ConfigRecord, Context, Message
+from torch import nn
 
+from fedsketch.engines.flower.halves import client_task
 from fedsketch.engines.flower.records import unwrap, wrap
 from fedsketch.engines.node import Node
 from fedsketch.errors import FedsketchError
 from fedsketch.protocol import wire
+from fedsketch.protocol.objective import OutputFn
 from fedsketch.protocol.settings import Settings, parse
 
-LEDGER_VARIABLE = "FEDSKETCH_LEDGER"  # simulated nodes have no config of their own
+# Simulated nodes have no config of their own, and one person starts them and the server.
+SIMULATION_VARIABLE, LEDGER_VARIABLE = "FEDSKETCH_SIMULATION", "FEDSKETCH_LEDGER"
 _STATE = "fedsketch"
-_OWN = ("task", "data-dir", "client-column", "ledger", "device")
+_OWN = ("task", "model", "partition", "data-dir", "client-column", "ledger", "device")
 
 
-@functools.lru_cache(maxsize=16)
-def _node(index: int, count: int, own: Settings, run: int) -> Node:
-    return Node(index, count, own)
+def _is_simulated() -> bool:
+    return os.environ.get(SIMULATION_VARIABLE) == "1"
 
 
-def respond(message: Message, context: Context) -> Message:
-    """The replies of this node's clients: node p of n holds clients p, p + n, p + 2n and so on."""
-    config = context.node_config
-    if not {"partition-id", "num-partitions"} <= config.keys():
-        raise FedsketchError("the node config must give partition-id and num-partitions")
+def _operators_choices(context: Context, keys: tuple[str, ...]) -> tuple[int, int, Settings]:
+    config = {key.lower().replace("_", "-"): value for key, value in context.node_config.items()}
+    index, count = config.get("partition-id"), config.get("num-partitions")
+    if not (isinstance(index, int) and isinstance(count, int) and 0 <= index < count):
+        raise FedsketchError("the node config must give num-partitions, and a partition-id from 0 to one less")
     ledger = {"ledger": os.environ[LEDGER_VARIABLE]} if LEDGER_VARIABLE in os.environ else {}
-    own = parse(ledger | {key: config[key] for key in _OWN if key in config})
-    node = _node(int(config["partition-id"]), int(config["num-partitions"]), own, context.run_id)
-    if stored := context.state.config_records.get(_STATE):
+    return index, count, parse(ledger | {key: config[key] for key in keys if key in config})
+
+
+def _reply(node: Node, message: Message, context: Context) -> Message:
+    training, letter = unwrap(message.content)
+    stored = context.state.config_records.get(_STATE)
+    if stored and stored["training"] == training:
         clients = node.clients or node.join(wire.decode(cast(bytes, stored["introduction"])))
         clients.restore(safetensors.torch.load(cast(bytes, stored["clients"])))
     elif node.clients:
         node.clients.restore(None)
-    replies = list(node.answer(unwrap(message.content)))
+    replies = list(node.answer(letter))
     if node.clients:
-        state = safetensors.torch.save({name: x.cpu() for name, x in node.clients.export().items()})
-        context.state[_STATE] = ConfigRecord({"introduction": node.introduction, "clients": state})
-    return Message(wrap(replies), reply_to=message)
+        state = safetensors.torch.save({name: x.cpu().clone() for name, x in node.clients.export().items()})
+        context.state[_STATE] = ConfigRecord(
+            {"training": training, "introduction": node.introduction, "clients": state}
+        )
+    return Message(wrap(training, replies), reply_to=message)
+
+
+@functools.lru_cache(maxsize=16)
+def _node(index: int, count: int, own: Settings, training: str) -> Node:
+    return Node(index, count, own, trusting=_is_simulated())
+
+
+def respond(message: Message, context: Context) -> Message:
+    """The replies of this node's clients: node p of n holds clients p, p + n, p + 2n and so on."""
+    training, _ = unwrap(message.content)
+    return _reply(_node(*_operators_choices(context, _OWN), training), message, context)
+
+
+def respond_with(message: Message, context: Context, model: nn.Module, dataset: Any, loss_fn: OutputFn) -> Message:
+    """The reply to `SketchStrategy` of a node that is one client. `model` is copied, and gets the server's weights."""
+    index, count, own = _operators_choices(context, ("data-dir", "ledger", "device"))
+    task = functools.partial(client_task, model, dataset, loss_fn, count)
+    return _reply(Node(index, count, own, task, trusting=_is_simulated()), message, context)

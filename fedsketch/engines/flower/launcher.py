@@ -13,16 +13,20 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 import tomli_w
 import torch
 
 from fedsketch import __version__
-from fedsketch.engines.flower.client import LEDGER_VARIABLE
+from fedsketch.engines.flower.client import LEDGER_VARIABLE, SIMULATION_VARIABLE
+from fedsketch.engines.flower.server import STOP_VARIABLE
 from fedsketch.engines.preparation import prepare
 from fedsketch.errors import FedsketchError
+from fedsketch.protocol.checkpoints import JOURNAL
 from fedsketch.protocol.settings import PATHS, Settings
+from fedsketch.reports.folder import SUMMARY
 
 # By default Flower and Ray report usage, look for updates, install packages and listen on every interface.
 QUIET = {
@@ -47,7 +51,19 @@ def _environment(home: Path) -> dict[str, str]:
     env.setdefault("PYTHONUSERBASE", str(sysconfig.get_config_var("userbase")))
     env["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), env.get("PATH", "")])
     private = {"HOME": str(home), "FLWR_HOME": str(home / ".flwr"), _MARK: str(home)}
+    private |= {SIMULATION_VARIABLE: "1", STOP_VARIABLE: str(home / "stop")}
     return env | QUIET | private | {"PYTHONUNBUFFERED": "1", "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
+
+
+def _start(command: list[str], **options: Any) -> subprocess.Popen:
+    """A terminal sends Ctrl-C to every process, and Flower's would die in mid-round. They inherit its blocking."""
+    if os.name != "posix":
+        return subprocess.Popen(command, **options)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        return subprocess.Popen(command, **options)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _stop_all(home: Path) -> None:
@@ -81,7 +97,7 @@ def superlink() -> Iterator[dict[str, str]]:
         ]
         try:
             with log.open("w") as output:
-                process = subprocess.Popen(command, cwd=home, env=env, stdout=output, stderr=output)
+                process = _start(command, cwd=home, env=env, stdout=output, stderr=output)
             deadline = time.monotonic() + _START_SECONDS
             while not _listens(port):
                 if process.poll() is not None or time.monotonic() > deadline:
@@ -108,15 +124,15 @@ def _federation(nodes: int, gpus: int) -> str:
     )
 
 
-def _simulate(app: Path, federation: str, env: dict[str, str]) -> None:
+def simulate(app: Path, federation: str, env: dict[str, str]) -> None:
     """`flwr run`, which exits with 0 even when the run fails; so its status is read afterwards."""
     command = ["flwr", "run", str(app), "--stream", "--federation-config", federation]
-    if subprocess.run(command, env=env).returncode:
+    if _start(command, env=env).wait():
         raise FedsketchError("flwr run failed")
     deadline = time.monotonic() + _START_SECONDS
     while True:
-        listing = subprocess.run(["flwr", "ls", "--format", "json"], env=env, capture_output=True, check=True)
-        latest = max(json.loads(listing.stdout)["runs"], key=lambda run: run["pending-at"])
+        listing, _ = _start(["flwr", "ls", "--format", "json"], env=env, stdout=subprocess.PIPE).communicate()
+        latest = max(json.loads(listing)["runs"], key=lambda run: run["pending-at"])
         if latest["status"] == "finished:completed":
             return
         if latest["status"].startswith("finished") or time.monotonic() > deadline:
@@ -124,8 +140,27 @@ def _simulate(app: Path, federation: str, env: dict[str, str]) -> None:
             raise FedsketchError(f"the Flower run ended as {latest['status']}: {details[-1]}")
 
 
+def _stop_between_rounds(journal: Path, stop: Path) -> None:
+    """Once rounds have begun, the first Ctrl-C or SIGTERM lets one finish. Any other ends the simulation at once."""
+
+    def size() -> int:
+        return journal.stat().st_size if journal.exists() else 0
+
+    def ask(*_: object) -> None:
+        if size() == before or stop.exists():
+            raise KeyboardInterrupt
+        stop.touch()
+
+    before = size()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, ask)
+
+
 def run(settings: Settings) -> None:
     job = prepare(settings, "flower")  # a bad setting is refused here, and not half a minute later
+    if job.resumes and (job.out / SUMMARY).exists():
+        print(f"The run in {job.out} is already finished.")
+        return
     # Flower's processes start elsewhere, so paths must not be relative.
     settings = job.server.setup.settings
     paths = {name: getattr(settings, name) for name in PATHS} | {"out": job.out}
@@ -153,4 +188,7 @@ def run(settings: Settings) -> None:
         project = {"name": "simulation", "version": __version__, "description": "fedsketch", "license": "MIT"}
         text = tomli_w.dumps({"project": project, "tool": {"flwr": {"app": flower}}})
         (app / "pyproject.toml").write_text(text, encoding="utf-8")
-        _simulate(app, _federation(min(job.task.clients, _MOST_NODES), gpus), env)
+        _stop_between_rounds(job.out / JOURNAL, Path(env[STOP_VARIABLE]))
+        simulate(app, _federation(min(job.task.clients, _MOST_NODES), gpus), env)
+        if Path(env[STOP_VARIABLE]).exists() and not (job.out / SUMMARY).exists():
+            raise KeyboardInterrupt

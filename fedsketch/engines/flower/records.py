@@ -1,15 +1,20 @@
 """fedsketch's messages travel as opaque bytes inside Flower's."""
 
-from typing import cast
-
 from flwr.app import ConfigRecord, RecordDict
+
+from fedsketch.errors import FedsketchError
 
 _KEY = "fedsketch"
 
 
-def wrap(messages: list[bytes]) -> RecordDict:
-    return RecordDict({_KEY: ConfigRecord({"messages": messages})})
+def wrap(training: str, messages: list[bytes]) -> RecordDict:
+    """`training` tells one from the next, since Flower keeps a node's state through a series of runs."""
+    return RecordDict({_KEY: ConfigRecord({"training": training, "messages": messages})})
 
 
-def unwrap(content: RecordDict) -> list[bytes]:
-    return cast(list[bytes], content.config_records[_KEY]["messages"])
+def unwrap(content: RecordDict) -> tuple[str, list[bytes]]:
+    record = content.config_records.get(_KEY, ConfigRecord())
+    training, messages = record.get("training"), record.get("messages")
+    if not (isinstance(training, str) and isinstance(messages, list) and all(isinstance(x, bytes) for x in messages)):
+        raise FedsketchError("the message is not fedsketch's: both halves of the Flower app must use fedsketch")
+    return training, [x for x in messages if isinstance(x, bytes)]

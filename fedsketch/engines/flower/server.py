@@ -1,48 +1,31 @@
 """The server's half of the Flower app."""
 
-import time
-from collections.abc import Iterator
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
-from flwr.app import Context, Message, MessageType
+from flwr.app import Context
 from flwr.serverapp import Grid
 
 from fedsketch.engines.driver import drive
-from fedsketch.engines.flower.records import unwrap, wrap
-from fedsketch.engines.hub import Done
+from fedsketch.engines.flower.link import GridLink
 from fedsketch.engines.preparation import prepare
-from fedsketch.protocol.settings import parse
+from fedsketch.errors import FedsketchError
+from fedsketch.protocol.settings import Settings, parse
 
-_POLL_SECONDS = 0.02
+STOP_VARIABLE = "FEDSKETCH_STOP"  # names a file whose appearance stops the run: no signal reaches a ServerApp's thread
 
 
-class GridLink:
-    def __init__(self, grid: Grid) -> None:
-        self._grid = grid
-        self._outbox: list[Message] = []
-        self._waiting: dict[str, int] = {}  # the node of each message that has no reply yet
-
-    def nodes(self) -> list[int]:
-        return list(self._grid.get_node_ids())
-
-    def send(self, node: int, letter: list[bytes]) -> None:
-        self._outbox.append(Message(wrap(letter), node, MessageType.TRAIN))
-
-    def poll(self) -> Iterator[tuple[int, bytes | Done]]:
-        outbox, self._outbox = self._outbox, []
-        if outbox:
-            ids = self._grid.push_messages(outbox)
-            self._waiting |= {id: message.metadata.dst_node_id for id, message in zip(ids, outbox, strict=True)}
-        if not self._waiting:
-            return
-        time.sleep(_POLL_SECONDS)
-        for reply in self._grid.pull_messages(set(self._waiting)):
-            node = self._waiting.pop(reply.metadata.reply_to_message_id)
-            if not reply.has_error():
-                yield from ((node, data) for data in unwrap(reply.content))
-            yield node, Done(reply.error.reason or "no reason was given" if reply.has_error() else None)
+def server_settings(values: Mapping[str, Any]) -> Settings:
+    settings = parse(values)
+    if settings.ledger:
+        raise FedsketchError("a ledger is a node's own, and the server has no say in it: name it in the node config")
+    return settings
 
 
 def serve(grid: Grid, context: Context) -> None:
     """Trains with the settings in the run config, where an empty string stands for the default."""
-    settings = parse({key: value for key, value in context.run_config.items() if value != ""})
-    drive(prepare(settings, "flower"), GridLink(grid))
+    job = prepare(server_settings({key: value for key, value in context.run_config.items() if value != ""}), "flower")
+    stop = os.environ.get(STOP_VARIABLE)
+    drive(job, GridLink(grid, job.server.setup.settings.timeout), lambda: not (stop and Path(stop).exists()))
