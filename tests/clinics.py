@@ -1,0 +1,23 @@
+"""CSV files and ledgers for runs whose nodes hold their own data."""
+
+import random
+
+from fedsketch.privacy.ledger import Ledger, Terms
+
+ROWS = 400
+
+
+def write_table(path, seed):
+    draw = random.Random(seed)
+    rows = [(draw.gauss(50, 10), draw.gauss(75, 15)) for _ in range(ROWS)]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("age,weight,ill\n" + "".join(f"{a:.1f},{w:.1f},{'yes' if a > 50 else 'no'}\n" for a, w in rows))
+    return path
+
+
+def new_ledger(path):
+    return Ledger.create(path, Terms(4, 1e-5, "example", "nobody"))
+
+
+def steps_paid(ledger):
+    return sum(release.steps for release in ledger.statement()[1])
