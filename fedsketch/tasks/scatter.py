@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from fedsketch.errors import FedsketchError
+from fedsketch.tasks.request import optional
 
 WIDTH = 81 * 7 * 7
 _BATCH = 512
@@ -27,9 +28,8 @@ _VERSION = 2  # of the cache: it changes whenever `transform` does
 @functools.cache
 def _scattering() -> nn.Module:
     # `kymatio.torch` also imports the 3D transform, which needs a function that SciPy 1.17 removed.
-    from kymatio.scattering2d.frontend.torch_frontend import ScatteringTorch2D
-
-    return ScatteringTorch2D(J=2, shape=(28, 28), L=8)
+    frontend = optional("kymatio.scattering2d.frontend.torch_frontend", "scatter")
+    return frontend.ScatteringTorch2D(J=2, shape=(28, 28), L=8)
 
 
 def transform(pixels: Tensor) -> Tensor:
