@@ -17,6 +17,7 @@ from experiments.scale import __main__ as scale
 from experiments.scale import job, on_local
 from fedsketch import Task
 from fedsketch.engines import local
+from fedsketch.protocol import wire
 from fedsketch.protocol.settings import Settings
 from fedsketch.tasks import models
 from fedsketch.tasks.classification import cross_entropy, score
@@ -80,6 +81,14 @@ def test_nothing_is_kept_for_each_client(tmp_path):
     for clients in (1000, 1_000_000):  # fills the caches of the accountant and of imports
         run(tmp_path / f"warm{clients}", clients, examples)
     assert kept(1_000_000, "large") - kept(1000, "small") < 250_000  # a quarter of a byte for each
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (7,), (3, 0), (5, 3)])
+def test_a_lone_table_is_encoded_as_safetensors_does_it(shape):
+    header = wire.Message(wire.Kind.UPLOAD, 1, {}).encode()
+    for table in (torch.randn(shape).t(), torch.randn(*shape, 2)[..., 1], torch.randn(shape, requires_grad=True)):
+        body = safetensors.torch.save({"table": table.contiguous()})
+        assert wire.Message(wire.Kind.UPLOAD, 1, {"table": table}).encode() == header + body
 
 
 def test_the_benchmark_uses_the_built_in_network():

@@ -1,7 +1,9 @@
 """Messages as bytes: a fixed header and a safetensors body (docs/formats.md). Nothing is unpickled."""
 
 import enum
+import functools
 import struct
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -44,7 +46,19 @@ class Message:
         header = _HEADER.pack(_MAGIC, VERSION, self.kind, self.phase, self.round, self.client, self.tag)
         if not self.tensors:
             return header
-        return header + safetensors.torch.save({name: x.cpu().contiguous() for name, x in self.tensors.items()})
+        tensors = {name: x.cpu().contiguous() for name, x in self.tensors.items()}
+        (name, x), *others = tensors.items()
+        if others or x.dtype != torch.float32 or sys.byteorder != "little":
+            return header + safetensors.torch.save(tensors)
+        return b"".join([header, _preamble(name, x.shape), x.numpy(force=True).data])
+
+
+@functools.lru_cache(maxsize=8)
+def _preamble(name: str, shape: torch.Size) -> bytes:
+    """What safetensors writes before a lone float32 tensor. A cohort's tables share it, and are copied only once."""
+    zeros = torch.zeros(shape, dtype=torch.float32, device="cpu")
+    body = safetensors.torch.save({name: zeros})
+    return body[: len(body) - zeros.nbytes]
 
 
 def kind_of(data: bytes) -> int | None:
