@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -73,7 +74,11 @@ class Plain(Gathering):
         if not all(_finite(x) for x in parts.values()):
             return "non_finite"
         for name, x in parts.items():
-            self.total[name] += x
+            total = self.total[name]
+            if x.is_cpu and x.dtype == torch.float32:  # torch would first make a float64 copy
+                np.add(total.numpy(), x.numpy(), out=total.numpy())
+            else:
+                total += x
         return None
 
 
