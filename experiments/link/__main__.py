@@ -102,7 +102,7 @@ def main() -> None:
     target = arguments.target or math.floor(round(100 * best, 4)) / 100
     needed = {name: rounds_to(target, curve) for name, (_, curve) in runs.items()}
 
-    rows = []
+    rows: list[Row] = []
     with contextlib.ExitStack() as stack:
         try:
             network = stack.enter_context(star(runs["dense"][0]["clients"]))

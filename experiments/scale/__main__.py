@@ -50,7 +50,7 @@ def measure(name: str, clients: int, command: list[object], folder: Path, thread
     done = subprocess.run(list(map(str, command)), env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     if done.returncode:
         raise SystemExit(f"{name} failed:\n{done.stdout[-4000:]}")
-    row = {"contender": name, "clients": clients} | figures(json.loads((folder / "log.json").read_text()), began)
+    row = Row(contender=name, clients=clients) | figures(json.loads((folder / "log.json").read_text()), began)
     memory = f", {row['peak_mib']:.0f} MiB beyond the data and imports" if "peak_mib" in row else ""
     print(
         f"{name:23}{clients:8,} clients {1e3 * row['seconds_a_round']:7.1f} ms a round, start-up "
@@ -110,7 +110,7 @@ def main() -> None:
     rows = [row | machine(torch.device("cpu")) for row in rows]
     write_csv(arguments.out / "scale.csv", rows)
     shown = [row | {"population": f"{row['clients']:,} clients"} for row in rows]
-    plot_bars(arguments.out / "scale.png", shown, "population", "contender", ["seconds_a_round", "peak_mib"])
+    plot_bars(arguments.out / "scale.png", shown, "population", "contender", ["seconds_a_round"])
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The job on pfl: federated averaging with its central Gaussian mechanism, in one process or under torchrun."""
 
+# mypy: disable-error-code="import-not-found"
 import os
 import sys
 from importlib.metadata import version
