@@ -66,7 +66,7 @@ def main(folder: Path, rounds: int, cores: int) -> None:
     (folder / "app" / "pyproject.toml").write_text(tomli_w.dumps({"project": project, "tool": {"flwr": {"app": app}}}))
     federation = f"num-supernodes={job.CLIENTS} init-args-num-cpus={cores} client-resources-num-cpus=1"
     with launcher.superlink() as env:
-        launcher._simulate(folder / "app", federation, env)
+        launcher.simulate(folder / "app", federation, env)
 
 
 if __name__ == "__main__":
