@@ -30,7 +30,7 @@ def _rates(out: np.ndarray, within: np.ndarray, thresholds: np.ndarray, risk: fl
 
 
 def _best(
-    scores: Scores, risk: float, merit: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    scores: Scores, risk: float, merit: Callable[[np.ndarray, np.ndarray], np.ndarray], halfway: bool = False
 ) -> tuple[float, float, int]:
     """Upper bounds on an attack's rates of false alarms and of misses, and which attack that is."""
     out, within = scores
@@ -39,6 +39,8 @@ def _best(
         pooled = np.sort(np.concatenate([out[:held, attack], within[:held, attack]]))
         gaps = np.unique(np.linspace(0, len(pooled) - 2, _THRESHOLDS + 1).round().astype(int))
         thresholds = (pooled[gaps] + pooled[gaps + 1]) / 2
+        if halfway:  # the best between two Gaussians, which a search would only miss by chance
+            thresholds = np.array([(out[:held, attack].mean() + within[:held, attack].mean()) / 2])
         merits = merit(*_rates(out[:held, attack], within[:held, attack], thresholds, risk))
         options.append((merits.max(), attack, thresholds[merits.argmax()]))
     _, attack, threshold = max(options)
@@ -86,7 +88,7 @@ def _most_multiplier(alarms: float, misses: float, rate: float, steps: int) -> f
 
 def if_gaussian(scores: Scores, delta: float, risk: float, rate: float, steps: int) -> tuple[float, int]:
     """Assumes `steps` of the Gaussian mechanism, Poisson-sampled at `rate`, with unknown noise (Nasr et al. 2023)."""
-    alarms, misses, attack = _best(scores, risk, lambda alarms, misses: -ndtri(alarms) - ndtri(misses))
+    alarms, misses, attack = _best(scores, risk, lambda alarms, misses: -ndtri(alarms) - ndtri(misses), rate == 1)
     if rate == 1:
         return gaussian_epsilon(float(-ndtri(alarms) - ndtri(misses)), delta), attack
     multiplier = _most_multiplier(alarms, misses, rate, steps)
