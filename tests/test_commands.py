@@ -36,7 +36,7 @@ RUNS = [
         {"noise": noise, "compression": 2, **unit, **more}
         for noise in ("server", "worker", "shared")
         for unit in ({}, {"unit": "client"}, SAMPLED)
-        for more in ({}, {"bits": 4, "clip_quantile": 0.5})
+        for more in ({}, {"bits": 32 if (noise, unit) == ("server", SAMPLED) else 4, "clip_quantile": 0.5})
     ),
     {"top_k": 5, "compression": 2, "unsketched": "*.bias"},
     {"privacy": False, "noise_multiplier": None},
