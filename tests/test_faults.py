@@ -148,6 +148,7 @@ def weights(out):
         {"method": "pkk", "bits": 8},
         {"noise": "shared"},
         {"unit": "client", "batch-size": None, "clients-per-round": 2},
+        {"unit": "client", "batch-size": None, "clients-per-round": 1, "cohorts": "cyclic"},
     ],
     ids=str,
 )

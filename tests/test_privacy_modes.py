@@ -219,6 +219,36 @@ def test_public_cohorts_earn_no_amplification_and_the_server_cannot_change_them(
     assert trusting.epsilon() < plan.epsilon() < trusting.epsilon_if_cohorts_are_seen()
 
 
+@pytest.mark.parametrize("restart", [None, 3])
+@pytest.mark.parametrize("bands", [2, 6])
+def test_correlated_noise_is_one_gaussian_mechanism_a_cycle(bands, restart):
+    """A client's one round is hidden as by noise of deviation 1 / sqrt(that round's entry in the inverse covariance)."""
+    plan = Plan(1 / 6, 12, 1.0, "server", 2.0, 1e-5, 0, unit="client", clients=60, cycle=6, bands=bands)
+    noised, rows = plan.server_noise(), []
+    for round in range(12):
+        if round == restart:  # a new process has other secrets
+            noised = dataclasses.replace(plan, repeatable_seed=1).server_noise()
+        rows.append(noised(torch.zeros(100_000, dtype=torch.float64), round))
+    noise = torch.stack(rows)
+    hiding = noise.cov().inverse().diagonal().rsqrt()
+    assert hiding.min() == pytest.approx(2, rel=0.01)
+    assert noise.cov()[:6, 6:].abs().max() < 0.1
+    assert noise[6:].sum(0).std() < 0.85 * 2 * 6**0.5
+    assert plan.epsilon() == plan.epsilon_if_cohorts_are_seen() == accounting.epsilon(2.0, 1.0, 2, 1e-5)
+
+
+def test_cyclic_cohorts_give_each_client_one_turn_a_cycle_under_one_hash():
+    values = {"unit": "client", "cohorts": "cyclic", "clients_per_round": 3, "rounds": 7, "compression": 2}
+    server, clients = federation_on(toy_task(clients=10), **values)
+    sent = [wire.decode(message) for message in transcript(server, clients)]
+    turns = [[m.round for m in sent if m.kind == Kind.UPLOAD and m.client == client] for client in range(10)]
+    assert turns == [list(range(client % 3, 7, 3)) for client in range(10)]
+    assert (server.setup.plan.bands, server.setup.plan.event(7)) == (3, (1.0, 3))
+    assert len({server.replica.method.hash_seed(round) for round in range(7)}) == 3
+    with pytest.raises(FedsketchError, match="bands needs server noise"):
+        federation_on(toy_task(clients=10), **values, noise="worker", bands=2)
+
+
 class Dropping(LocalLink):
     """Some nodes fall silent from a phase of the secure sum on."""
 

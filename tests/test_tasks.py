@@ -79,7 +79,7 @@ def folder(tmp_path, files):
     return tmp_path / "data"
 
 
-@pytest.mark.parametrize(("model", "parameters"), [("mlp", 407_050), ("cnn", 26_010), ("cnn-wide", 564_842)])
+@pytest.mark.parametrize(("model", "parameters"), [("mlp", 407_050), ("cnn", 26_010), ("cnn-wide", 534_858)])
 def test_each_model_has_its_size_and_trains_from_a_data_folder(folder, model, parameters):
     server, clients = federation(
         task="fashion-mnist", model=model, rounds=12, clients=2, data_dir=folder, repeatable_noise=True

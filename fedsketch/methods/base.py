@@ -39,6 +39,7 @@ class Options:
     whole: frozenset[str] = frozenset()  # the parameters that travel uncompressed
     momentum: float = 0
     seed: int = 0
+    held: int = 1  # the rounds that share a hash: noise can cancel only within one
     clipped: bool = False  # whether each example's table is clipped
 
 
@@ -62,7 +63,7 @@ class Method(ABC):
 
     def hash_seed(self, round: int) -> int:
         """The public seed of this round's hash."""
-        return derive(self.options.seed, round)
+        return derive(self.options.seed, round // self.options.held)
 
     def sketch(self, gradients: Tensors, round: int) -> Tensor:
         """The table of a whole gradient, for runs that clip nothing."""

@@ -24,9 +24,12 @@ class Schedule:
 
 
 @functools.lru_cache(maxsize=2)
+def in_turns(clients: int, cycle: int, rounds: int) -> Schedule:
+    return Schedule([-(-done // cycle) for done in range(rounds + 1)], -(-clients // cycle))
+
+
+@functools.lru_cache(maxsize=2)
 def schedule(seed: int, clients: int, rate: float, rounds: int) -> Schedule:
-    if rate == 1:
-        return Schedule(list(range(rounds + 1)), clients)
     turns, most, largest = np.zeros(clients, np.int64), [0], 0
     for round in range(rounds):
         cohort = members(seed, clients, rate, round)

@@ -8,7 +8,7 @@ has the proofs, and tests/test_privacy.py measures each premise.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from scipy.stats import binom
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from fedsketch.errors import FedsketchError
 from fedsketch.privacy import accounting, cohorts
+from fedsketch.privacy.correlated import MOST_BANDS, CorrelatedNoise
 from fedsketch.privacy.randomness import Source, add_noise
 from fedsketch.privacy.traits import Noise, Unit
 
@@ -39,6 +40,8 @@ class Plan:
     quorum: float = 1.0  # the share of a cohort without which its round is abandoned
     colluders: int = 1  # members whose shares of the noise an observer may know
     count_share: float = 0.0  # how much of the bound goes to counting the units that were not clipped
+    cycle: int | None = None  # if clients take turns: each joins one round in this many, and none is sampled
+    bands: int = 1  # the rounds of a cycle over which server noise is correlated
 
     def __post_init__(self) -> None:
         if not 0 < self.sample_rate <= 1 or self.rounds < 1:
@@ -47,6 +50,10 @@ class Plan:
             raise FedsketchError(f"a round cannot make {self.local_steps} releases for each {self.unit}")
         if not (0 < self.quorum <= 1 and self.colluders >= 1 and 0 <= self.count_share < 1):
             raise FedsketchError("the quorum, the colluders or the count's share of the bound is out of range")
+        if self.cycle is not None and not (self.unit == "client" and 1 <= self.cycle <= self.clients):
+            raise FedsketchError(f"{self.clients} clients cannot take turns over {self.cycle} rounds")
+        if not 1 <= self.bands <= (min(self.cycle or 1, MOST_BANDS) if self.noise == "server" else 1):
+            raise FedsketchError(f"bands needs server noise, and is at most {MOST_BANDS} and the rounds of a cycle")
         if self.noise is None:
             return
         if self.local_steps > 1 and self.noise != "worker":
@@ -76,12 +83,12 @@ class Plan:
     # Who joins
 
     @property
-    def samples_clients(self) -> bool:
-        return self.unit == "client" and self.sample_rate < 1
+    def has_cohorts(self) -> bool:
+        return self.unit == "client" and (self.sample_rate < 1 if self.cycle is None else self.cycle > 1)
 
     @property
     def cohorts_are_secret(self) -> bool:
-        return self.samples_clients and self.noise == "server"
+        return self.has_cohorts and self.noise == "server" and self.cycle is None
 
     def sample(self, examples: int, client: int, step: int) -> Tensor:
         return self.source("sample", client, step).poisson_sample(examples, self.sample_rate)
@@ -90,14 +97,17 @@ class Plan:
         """The round's clients, ascending. Only the server draws a secret cohort, and only once."""
         if self.cohorts_are_secret:
             return self.source("cohort", round).poisson_sample(self.clients, self.sample_rate).tolist()
-        if self.samples_clients:
+        if self.cycle:
+            return range(round % self.cycle, self.clients, self.cycle)
+        if self.has_cohorts:
             return cohorts.members(self.cohort_seed, self.clients, self.sample_rate, round)
         return range(self.clients)
 
     @property
     def schedule(self) -> cohorts.Schedule:
-        rate = self.sample_rate if self.samples_clients else 1
-        return cohorts.schedule(self.cohort_seed, self.clients, rate, self.rounds)
+        if self.has_cohorts and self.cycle is None:
+            return cohorts.schedule(self.cohort_seed, self.clients, self.sample_rate, self.rounds)
+        return cohorts.in_turns(self.clients, self.cycle or 1, self.rounds)
 
     def fewest(self, members: int) -> int:
         """How many of a cohort's members make a quorum."""
@@ -133,6 +143,12 @@ class Plan:
     def leave_server(self, total: Tensor, round: int) -> Tensor:
         """The sum of the uploads as it may be used."""
         return self._noised(total, self.noise_multiplier, "server", round) if self.noise == "server" else total
+
+    def server_noise(self) -> Callable[[Tensor, int], Tensor]:
+        """`leave_server` for one server, whose rounds ascend. It is correlated where the plan has bands."""
+        if self.bands == 1 or self.cycle is None:
+            return self.leave_server
+        return CorrelatedNoise(self.cycle, self.bands, lambda round, zeros: self.leave_server(zeros, round)).added
 
     # What it earns
 

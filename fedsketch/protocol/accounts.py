@@ -28,7 +28,7 @@ class Accounts:
         plan = self._plan
         members = plan.schedule.largest if plan.noise == "shared" else plan.clients
         for ledger in self._ledgers.values():
-            ledger.require_room(ledger.release_of(plan, members, 1 if plan.samples_clients else plan.rounds - round))
+            ledger.require_room(ledger.release_of(plan, members, 1 if plan.has_cohorts else plan.rounds - round))
 
     def charge(self, clients: Sequence[int], members: int) -> list[int]:
         """Those that could pay for a round. Clients hold different examples, so a ledger that they share pays once."""

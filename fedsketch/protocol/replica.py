@@ -16,7 +16,7 @@ from fedsketch.methods.mask import whole_names
 from fedsketch.protocol import wire
 from fedsketch.protocol.quantising import dequantise
 from fedsketch.protocol.settings import Settings
-from fedsketch.protocol.setup import Setup
+from fedsketch.protocol.setup import Setup, cycle_of
 from fedsketch.protocol.task import Task
 
 _UNCLIPPED_MICROBATCH = 1024
@@ -52,8 +52,9 @@ def _options(settings: Settings, parameters: dict[str, nn.Parameter], compressio
         candidates=settings.candidates or 0,
         error_feedback=settings.error_feedback is not False,
         whole=whole_names(parameters, patterns, settings.unsketched_below or 0) if masked else frozenset(),
-        momentum=settings.momentum,
+        momentum=settings.momentum or 0,
         seed=settings.seed,
+        held=cycle_of(settings) or 1 if (settings.bands or 1) > 1 else 1,
         clipped=settings.clip_norm is not None or settings.unit == "client",
     )
 

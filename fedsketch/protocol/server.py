@@ -40,6 +40,7 @@ class Server:
         self.steering = Steering(self.replica)
         self.dropped: Counter[str] = Counter()  # messages, by their fault
         self.memories: dict[int, Tensors] = {}  # the clients', across a stop
+        self._noised = setup.plan.server_noise()
         self._state: Tensors = {}
         self._updates: deque[bytes] = deque()  # the latest, as long as they are smaller than the model
         self._gathering: Gathering | None = None
@@ -152,7 +153,7 @@ class Server:
         total = gathering.total
         if plan.noise == "server":
             joined = torch.cat([total[name] for name in ("table", "count") if name in total])
-            total = uploads.split(plan.leave_server(joined, self.replica.round), self.replica.method.cells)
+            total = uploads.split(self._noised(joined, self.replica.round), self.replica.method.cells)
         return self._use(total, sorted(gathering.heard))
 
     def _close_phase(self, gathering: Masked) -> Outcome | None:
@@ -202,7 +203,7 @@ class Server:
             raise FedsketchError(f"training diverged in round {round + 1}: lower the learning rate")
         outcome.figures = self.steering.observe(self._total, self._multiplier)
         # A sampled client keeps nothing, so it must fetch the weights.
-        outcome.download += replica.weights.nbytes if self._plan.samples_clients else len(self._updates[-1])
+        outcome.download += replica.weights.nbytes if self._plan.has_cohorts else len(self._updates[-1])
         room = sum(x.nbytes for x in replica.export().values())
         while len(self._updates) > 1 and sum(map(len, self._updates)) > room:
             self._updates.popleft()

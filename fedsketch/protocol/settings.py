@@ -73,12 +73,14 @@ class Settings(pydantic.BaseModel):
     rounds: int | None = Field(None, ge=1, le=10**7, description="how many rounds to train")
     batch_size: int | None = Field(None, ge=1, description="expected examples in a step, over all clients")
     clients_per_round: int | None = Field(None, ge=1, description="for unit client: the expected size of a cohort")
+    cohorts: Literal["sampled", "cyclic"] | None = Field(None, description="for unit client: drawn, or in turns")
+    bands: int | None = Field(None, ge=1, description="for cyclic cohorts: rounds over which server noise is correlated")
     local_steps: int | None = Field(None, ge=1, le=10**4, description="for unit client or fedavg: steps in a round")
     local_batch_size: int | None = Field(None, ge=1, description="for unit client: examples in a local step")
     local_lr: float | None = Field(None, gt=0, description="for unit client: the learning rate of local steps")
     lr: float | None = Field(None, gt=0, description="the peak learning rate")
     lr_schedule: Literal["linear", "cosine", "constant"] = Field("linear", description="how it falls")
-    momentum: float = Field(0.9, ge=0, lt=1, description="heavy-ball momentum")
+    momentum: float | None = Field(None, ge=0, lt=1, description="heavy-ball momentum")
     weight_decay: float = Field(0.0, ge=0, description="weights shrink by lr times this in a round")
     seed: int = Field(0, ge=0, lt=2**32, description="seeds the model, partition and hashes, never the noise")
 
@@ -132,7 +134,8 @@ class Settings(pydantic.BaseModel):
         needs = {
             "compression auto": (self.compression == "auto", ["sketch_error"]),
             "noise shared": (self.noise == "shared", ["colluders"]),
-            "unit client": (self.unit == "client", ["clients_per_round", "local_batch_size", "local_lr"]),
+            "unit client": (self.unit == "client", ["clients_per_round", "cohorts", "local_batch_size", "local_lr"]),
+            "cohorts cyclic": (self.cohorts == "cyclic", ["bands"]),
             "unit example": (self.unit == "example", ["batch_size", "redraw_partition", "compressibility"]),
             "privacy or a clip-norm": (self.privacy or self.clip_norm is not None, ["clip_quantile"]),
         }

@@ -27,6 +27,11 @@ def expected_units(settings: Settings) -> int:
     return expected
 
 
+def cycle_of(settings: Settings) -> int | None:
+    """The rounds in which cyclic cohorts give every client a turn."""
+    return max(1, round((settings.clients or 1) / expected_units(settings))) if settings.cohorts == "cyclic" else None
+
+
 def _plan_with(settings: Settings, rate: float, multiplier: float, count_share: float) -> Plan:
     assert settings.rounds and settings.clients and settings.quorum
     if settings.privacy and settings.noise is None:
@@ -46,6 +51,8 @@ def _plan_with(settings: Settings, rate: float, multiplier: float, count_share: 
         quorum=settings.quorum,
         colluders=settings.colluders or 1,
         count_share=count_share if settings.clip_quantile else 0.0,
+        cycle=cycle_of(settings),
+        bands=settings.bands or 1,
     )
 
 
@@ -90,9 +97,11 @@ class Setup:
         if plan != _plan_with(settings, plan.sample_rate, plan.noise_multiplier, plan.count_share):
             raise FedsketchError("the settings and the privacy plan disagree")
         traits.require_accounted(settings.method, plan.unit, plan.noise)
+        if plan.bands > 1 and settings.compression == "auto":
+            raise FedsketchError("correlated noise needs tables of one size: give a compression, or --bands 1")
         if plan.cohorts_are_secret and settings.bits not in (None, 32):
             raise FedsketchError("each member's rounding would show the size of a secret cohort: use --bits 32")
-        if plan.samples_clients and traits.remembers:
+        if plan.has_cohorts and traits.remembers:
             raise FedsketchError(
                 f"sampled clients keep no state, and method {settings.method} needs their memory: use fresh, or "
                 f"--clients-per-round {plan.clients}"

@@ -46,7 +46,7 @@ class Tables:
         if self._plan.unit == "client":
             steps, size = settings.local_steps or 1, settings.local_batch_size
             self._training = LocalTraining(replica.model, task.loss, steps, size, settings.microbatch, not apart)
-        if not self._plan.samples_clients:  # data that cannot be read is refused before the first round
+        if not self._plan.has_cohorts:  # data that cannot be read is refused before the first round
             with discreetly("reading a client's data"):
                 for client in held:
                     self._data_of(client)
@@ -70,7 +70,7 @@ class Tables:
             return self._data[client]
         data = redrawn(client, epoch) if redrawn else self._task.client_data(client)
         data = mapped(data, lambda x: x.to(self._replica.device))
-        return data if plan.samples_clients else self._data.setdefault(client, data)
+        return data if plan.has_cohorts else self._data.setdefault(client, data)
 
     @contextlib.contextmanager
     def _own_draws(self, client: int, step: int) -> Iterator[None]:
@@ -158,6 +158,5 @@ class Tables:
             return tables
         norms = torch.linalg.vector_norm(tables, dim=1, dtype=torch.float64) * self.gain
         scales = (plan.table_bound / norms).clamp_(max=1).mul_(self.gain).to(tables.dtype)
-        tables = tables * scales[:, None]
-        tables[~norms.isfinite()] = 0
+        tables.mul_(scales[:, None]).index_fill_(0, (~norms.isfinite()).nonzero()[:, 0], 0)
         return torch.cat([tables, self._counts(norms)[:, None].to(tables.dtype)], 1) if plan.count_share else tables

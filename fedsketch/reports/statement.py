@@ -43,6 +43,8 @@ def _mechanism(plan: Plan) -> str:
     joins = f"every {plan.unit} was sampled independently with probability {plan.sample_rate:.4g}"
     if plan.sample_rate == 1:
         joins = f"every {plan.unit} was used"
+    if plan.has_cohorts and plan.cycle:
+        joins = f"one client in {plan.cycle} took its turn"
     sent = "gradient" if plan.unit == "example" else "update"
     counted = ", with a count that steered the clipping," * bool(plan.count_share)
     text = (
@@ -50,10 +52,15 @@ def _mechanism(plan: Plan) -> str:
         f"{plan.clip_norm:g}, and Gaussian noise of {'at least ' * (plan.noise == 'shared')}"
         f"{math.floor(plan.noise_multiplier * 1000) / 1000:g} times that norm was added."
     )
-    if plan.samples_clients and not plan.cohorts_are_secret:
+    if plan.bands > 1:
         text += (
-            f" The cohorts are public, so sampling earns nothing: epsilon is for the {plan.event(plan.rounds)[1]} "
-            "rounds of the client that was drawn most often."
+            f" Within each cycle that noise was correlated by a matrix mechanism of {plan.bands} bands, whose columns "
+            "have norm at most 1."
+        )
+    if plan.has_cohorts and not plan.cohorts_are_secret:
+        text += (
+            f" The cohorts are public, so they amplify nothing: epsilon is for {plan.event(plan.rounds)[1]} rounds, "
+            "the most that any client joined."
         )
     return f"{text} Epsilon is an upper bound from the privacy loss distribution (fedsketch {__version__})."
 

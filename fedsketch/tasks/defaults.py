@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from fedsketch.errors import FedsketchError
 from fedsketch.methods import METHODS
+from fedsketch.privacy.correlated import MOST_BANDS
 from fedsketch.privacy.plan import Plan
 from fedsketch.protocol.settings import Settings, spelled
-from fedsketch.protocol.setup import expected_units
+from fedsketch.protocol.setup import cycle_of, expected_units
 
 
 @dataclass(frozen=True)
@@ -20,14 +21,19 @@ class _Recipe:
     unclipped_lr: float = 0.03
     packed_from: float = 4  # the compression from which values have 8 bits
     client_rounds: int = 200  # where the unit is the client
+    momentum: float = 0.9
+    evaluations: int = 20
 
 
 _RECIPES = {
     ("digits", "mlp"): _Recipe(100, 360, 10.0, step=0.28, drift=0.102, unclipped_lr=0.1, packed_from=16),
     ("fashion-mnist", "mlp"): _Recipe(1172, 2048, 64.0, step=0.8, drift=0.030),
     ("fashion-mnist", "cnn"): _Recipe(1172, 2048, 10.0, step=0.4, drift=0.030),
-    ("fashion-mnist", "cnn-wide"): _Recipe(1172, 2048, 64.0, step=0.8, drift=0.030),
+    ("fashion-mnist", "cnn-wide"): _Recipe(293, 2048, 100.0, step=1.6, drift=0.0094),
+    ("fashion-mnist", "scatter"): _Recipe(293, 8192, 10.0, step=1.6, drift=0.0071),
+    ("shakespeare", "cnn"): _Recipe(100, 512, None, step=1.0, drift=0.016, client_rounds=40),
 }
+_PRETRAINED = _Recipe(24, 32, 100.0, step=0.1, drift=0.05, client_rounds=24, momentum=0, evaluations=1)
 _GENERIC = _Recipe(200, None, None, step=0.3, drift=0.06)
 _LARGEST_BATCH = 2048
 _HALF_BYTES_FROM = 100  # the compression from which values have 4 bits
@@ -61,14 +67,14 @@ def _refuse_idle_settings(settings: Settings) -> None:
 
 def _recipe(settings: Settings) -> _Recipe:
     task = "fashion-mnist" if settings.task == "mnist" else settings.task
-    return _RECIPES.get((task, settings.model or ""), _GENERIC)
+    return _RECIPES.get((task, settings.model or ""), _PRETRAINED if "/" in (settings.model or "") else _GENERIC)
 
 
 def _compression(settings: Settings) -> float | str | None:
     if "compression" not in METHODS[settings.method].takes:
         return None
     if settings.sends_tables:
-        return _recipe(settings).compression or ("auto" if settings.privacy else 1.0)
+        return _recipe(settings).compression or ("auto" if settings.privacy and settings.cohorts != "cyclic" else 1.0)
     return _recipe(settings).compression or 10.0
 
 
@@ -100,6 +106,7 @@ def resolve(settings: Settings, train_size: int) -> Settings:
             settings, rounds=recipe.client_rounds, clients_per_round=min(cohort, clients), local_steps=1, local_lr=0.05
         )
     settings = _filled(settings, compression=_compression(settings), noise=method.traits.least_noise(settings.unit))
+    correlated = settings.cohorts == "cyclic" and settings.privacy and settings.noise == "server"
     return _filled(
         settings,
         bits=_bits(settings),
@@ -108,7 +115,9 @@ def resolve(settings: Settings, train_size: int) -> Settings:
         epsilon=3.0 if settings.privacy and settings.noise_multiplier is None else None,
         colluders=1 if settings.noise == "shared" else None,
         quorum=0.75 if settings.noise == "shared" else 0.5,
-        eval_every=max(1, (settings.rounds or 1) // 20),
+        eval_every=max(1, (settings.rounds or 1) // recipe.evaluations),
+        momentum=recipe.momentum,
+        bands=min(cycle_of(settings) or 1, MOST_BANDS) if correlated else None,
         examples=train_size if settings.task in ("csv", "images", "text") else None,
     )
 
@@ -116,7 +125,8 @@ def resolve(settings: Settings, train_size: int) -> Settings:
 def _drift(settings: Settings, plan: Plan) -> float:
     """The deviation of all the noise that a weight gathers, at a step of 1."""
     members = expected_units(settings) if plan.unit == "client" else plan.clients
-    return plan.total_multiplier(members, members) * math.sqrt(plan.rounds) / expected_units(settings)
+    draws = plan.rounds / math.sqrt(plan.bands)  # correlated noise partly cancels
+    return plan.total_multiplier(members, members) * math.sqrt(draws) / expected_units(settings)
 
 
 def with_learning_rate(settings: Settings, plan: Plan) -> Settings:

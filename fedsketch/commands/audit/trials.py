@@ -68,7 +68,7 @@ class Trials:
         self._server, self._canary, self._plan = server, canary, server.setup.plan
         plan, replica = self._plan, server.replica
         self._everyone, self._holder = range(plan.clients), 0
-        if plan.samples_clients and not plan.cohorts_are_secret:  # the claim is for the client drawn most often
+        if plan.has_cohorts and not plan.cohorts_are_secret:  # the claim is for the client drawn most often
             turns = Counter(client for round in range(plan.rounds) for client in plan.cohort(round))
             self._holder = max(turns, key=turns.__getitem__, default=0)
         server.steering = self._steering = _WatchedSteering(replica)

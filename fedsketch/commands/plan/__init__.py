@@ -91,7 +91,7 @@ def _bytes(plan: Plan, facts: dict[str, Any]) -> Iterator[str]:
         yield f"  {both(first)} in the first round, at compression {first['compression']:g}; the server then steers it"
     yield f"  {most}{both(facts)} in a round"
     yield f"  {most}{both(facts, 'total_')} in all rounds"
-    if plan.samples_clients:
+    if plan.has_cohorts:
         yield f"  {most}{both(facts, 'total_', plan.sample_rate)} in the turns that a client can expect"
 
 
@@ -119,7 +119,7 @@ def main(settings: Settings, json: bool = False) -> int:
         *(line for section in (_privacy, _bytes, _errors) for line in section(plan, facts)),
     ]
     if ledger:
-        fits = "a turn fits, and a client takes turns while they do" if plan.samples_clients else "the run fits"
+        fits = "a turn fits, and a client takes turns while they do" if plan.has_cohorts else "the run fits"
         verdict = fits if ledger["fits"] else f"the run does not fit: {ledger['reason']}"
         lines.append(f"Ledger: {verdict}. Nothing was charged.")
     print(json_module.dumps(facts, indent=2) if json else "\n".join(lines))

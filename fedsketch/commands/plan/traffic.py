@@ -49,7 +49,7 @@ def _secure_sum(replica: Replica, members: int) -> tuple[int, int]:
 def _cohort_sizes(replica: Replica) -> Counter[int]:
     """Of the rounds that have a secure sum."""
     plan = replica.setup.plan
-    if not plan.samples_clients:
+    if not plan.has_cohorts:
         return Counter({plan.clients: plan.rounds})
     sizes = Counter(len(plan.cohort(round)) for round in range(plan.rounds))
     for members in list(sizes):
@@ -79,7 +79,7 @@ def _after_the_uploads(replica: Replica) -> tuple[int, int]:
             up, down = _size(quantise(exact, setup.bits)), _size({"index": sparse.narrow(index, method.size)})
             mean.update(exact, requested=index)
         update = _size(quantise(method.broadcast(mean, 0, {}), setup.settings.bits or 32) | replica.steered())
-        sizes.append((up, down + (replica.weights.nbytes if setup.plan.samples_clients else update)))
+        sizes.append((up, down + (replica.weights.nbytes if setup.plan.has_cohorts else update)))
     return max(up for up, _ in sizes), max(down for _, down in sizes)
 
 
