@@ -222,7 +222,7 @@ def test_public_cohorts_earn_no_amplification_and_the_server_cannot_change_them(
 @pytest.mark.parametrize("restart", [None, 3])
 @pytest.mark.parametrize("bands", [2, 6])
 def test_correlated_noise_is_one_gaussian_mechanism_a_cycle(bands, restart):
-    """A client's one round is hidden as by noise of deviation 1 / sqrt(that round's entry in the inverse covariance)."""
+    """A round is hidden as by noise of deviation 1 / sqrt(its entry in the inverse covariance)."""
     plan = Plan(1 / 6, 12, 1.0, "server", 2.0, 1e-5, 0, unit="client", clients=60, cycle=6, bands=bands)
     noised, rows = plan.server_noise(), []
     for round in range(12):

@@ -74,7 +74,9 @@ class Settings(pydantic.BaseModel):
     batch_size: int | None = Field(None, ge=1, description="expected examples in a step, over all clients")
     clients_per_round: int | None = Field(None, ge=1, description="for unit client: the expected size of a cohort")
     cohorts: Literal["sampled", "cyclic"] | None = Field(None, description="for unit client: drawn, or in turns")
-    bands: int | None = Field(None, ge=1, description="for cyclic cohorts: rounds over which server noise is correlated")
+    bands: int | None = Field(
+        None, ge=1, description="for cyclic cohorts: rounds over which server noise is correlated"
+    )
     local_steps: int | None = Field(None, ge=1, le=10**4, description="for unit client or fedavg: steps in a round")
     local_batch_size: int | None = Field(None, ge=1, description="for unit client: examples in a local step")
     local_lr: float | None = Field(None, gt=0, description="for unit client: the learning rate of local steps")

@@ -144,6 +144,10 @@ class Setup:
         return max(1, parameters / cells)
 
     def as_json(self) -> str:
+        return self._json
+
+    @cached_property
+    def _json(self) -> str:
         settings = {k: v for k, v in self.settings.as_mapping().items() if k not in map(spelled, OF_ONE_COMMAND)}
         return json.dumps({"settings": settings, "plan": dataclasses.asdict(self.plan)})
 

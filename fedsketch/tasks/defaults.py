@@ -23,11 +23,12 @@ class _Recipe:
     client_rounds: int = 200  # where the unit is the client
     momentum: float = 0.9
     evaluations: int = 20
+    rows: int = 1  # for tables that have `_MANY_ROWS` times fewer cells than the model
 
 
 _RECIPES = {
     ("digits", "mlp"): _Recipe(100, 360, 10.0, step=0.28, drift=0.102, unclipped_lr=0.1, packed_from=16),
-    ("fashion-mnist", "mlp"): _Recipe(1172, 2048, 64.0, step=0.8, drift=0.030),
+    ("fashion-mnist", "mlp"): _Recipe(1172, 2048, 64.0, step=0.8, drift=0.030, rows=6),
     ("fashion-mnist", "cnn"): _Recipe(1172, 2048, 10.0, step=0.4, drift=0.030),
     ("fashion-mnist", "cnn-wide"): _Recipe(293, 2048, 100.0, step=1.6, drift=0.0094),
     ("fashion-mnist", "scatter"): _Recipe(293, 8192, 10.0, step=1.6, drift=0.0071),
@@ -37,6 +38,7 @@ _PRETRAINED = _Recipe(24, 32, 100.0, step=0.1, drift=0.05, client_rounds=24, mom
 _GENERIC = _Recipe(200, None, None, step=0.3, drift=0.06)
 _LARGEST_BATCH = 2048
 _HALF_BYTES_FROM = 100  # the compression from which values have 4 bits
+_MANY_ROWS = (24, 160)
 _SMALLEST_COHORT, _COHORT_SHARE = 100, 0.05
 # Factors on the learning rate, with clipping and without. Methods that clear momentum need more, and those that
 # apply a late or noisy error need less.
@@ -87,6 +89,22 @@ def _bits(settings: Settings) -> int:
     return 8 if (settings.compression or 1) >= _recipe(settings).packed_from else 32
 
 
+def _in_cells(settings: Settings) -> float:
+    """Roughly how many times fewer cells a table has than the model; 1 if that is not fixed."""
+    if settings.compression is None or settings.compression == "auto":
+        return 1
+    bits = max(settings.bits or 32, 16 * (settings.noise == "shared")) if settings.sends_tables else 32
+    return max(1, settings.compression * bits / 32)
+
+
+def _with_rows(settings: Settings) -> Settings:
+    """Entries that share a row or a column of a weight collide most, and several small hashes average that out."""
+    rows, (least, most) = _recipe(settings).rows, _MANY_ROWS
+    if rows > 1 and settings.sends_tables and settings.unit == "example" and least <= _in_cells(settings) <= most:
+        return _filled(settings, rows=rows, unsketched="*.bias") if settings.rows is None else settings
+    return settings
+
+
 def _filled(settings: Settings, **defaults: object) -> Settings:
     return settings.model_copy(update={k: v for k, v in defaults.items() if getattr(settings, k) is None})
 
@@ -95,7 +113,7 @@ def resolve(settings: Settings, train_size: int) -> Settings:
     """Fills in every default but the learning rate, which needs the plan."""
     _refuse_idle_settings(settings)
     recipe, method, clients = _recipe(settings), METHODS[settings.method], settings.clients or 1
-    settings = _filled(settings, **method.takes)
+    settings = _filled(settings, **{name: value for name, value in method.takes.items() if name != "rows"})
     if settings.unit == "example":
         batch_size = recipe.batch_size or min(math.ceil(train_size / 10), _LARGEST_BATCH)
         rounds = math.ceil(recipe.rounds / (settings.local_steps or 1))
@@ -108,8 +126,8 @@ def resolve(settings: Settings, train_size: int) -> Settings:
     settings = _filled(settings, compression=_compression(settings), noise=method.traits.least_noise(settings.unit))
     correlated = settings.cohorts == "cyclic" and settings.privacy and settings.noise == "server"
     return _filled(
-        settings,
-        bits=_bits(settings),
+        _with_rows(_filled(settings, bits=_bits(settings))),
+        rows=method.takes.get("rows"),
         sketch_error=0.05 if settings.compression == "auto" else None,
         clip_norm=0.1 if settings.privacy else None,
         epsilon=3.0 if settings.privacy and settings.noise_multiplier is None else None,
@@ -142,7 +160,7 @@ def with_learning_rate(settings: Settings, plan: Plan) -> Settings:
         lr = unclipped_gain * recipe.unclipped_lr
     else:
         lr = clipped_gain * recipe.step / plan.clip_norm / max(_drift(settings, plan) / recipe.drift, 2 / 3)
-    if recipe.compression and not isinstance(settings.compression, str):
-        in_cells = (settings.compression or 1) * ((settings.bits or 32) / 32 if settings.sends_tables else 1)
-        lr *= min(1, recipe.compression / in_cells) ** 0.25
+    if recipe.compression:
+        usual = settings.model_copy(update={"compression": recipe.compression, "noise": "server"})
+        lr *= min(1, _in_cells(usual.model_copy(update={"bits": _bits(usual)})) / _in_cells(settings)) ** 0.25
     return settings.model_copy(update={"lr": float(f"{lr:.3g}")})
