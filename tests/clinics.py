@@ -2,7 +2,8 @@
 
 import random
 
-from fedsketch.privacy.ledger import Ledger, Terms
+from fedsketch.cli import main
+from fedsketch.privacy.ledger import Ledger
 
 ROWS = 400
 
@@ -16,7 +17,8 @@ def write_table(path, seed):
 
 
 def new_ledger(path):
-    return Ledger.create(path, Terms(4, 1e-5, "example", "nobody"))
+    assert main(["ledger", str(path), "--epsilon", "4"]) == 0
+    return Ledger(path)
 
 
 def steps_paid(ledger):

@@ -135,8 +135,12 @@ def _train(world: "Intracomm", settings: Settings, local_rank: int) -> None:
         signal.signal(number, signal.SIG_IGN)
     inbox, arrived = _Inbox(world), list[tuple[int, bytes]]()
 
+    def has_arrived() -> bool:
+        arrived.extend(filter(None, [inbox.take(0)]))
+        return bool(arrived)
+
     def receive() -> tuple[int, bytes]:
-        wait_until(lambda: arrived.extend(filter(None, [inbox.take(0)])) or arrived)
+        wait_until(has_arrived)
         return arrived.pop()
 
     tag, data = receive()

@@ -140,7 +140,8 @@ def simulate(app: Path, federation: str, env: dict[str, str]) -> None:
             raise FedsketchError(f"the Flower run ended as {latest['status']}: {details[-1]}")
 
 
-def _stop_between_rounds(journal: Path, stop: Path) -> None:
+@contextlib.contextmanager
+def _stopping_between_rounds(journal: Path, stop: Path) -> Iterator[None]:
     """Once rounds have begun, the first Ctrl-C or SIGTERM lets one finish. Any other ends the simulation at once."""
 
     def size() -> int:
@@ -150,10 +151,15 @@ def _stop_between_rounds(journal: Path, stop: Path) -> None:
         if size() == before or stop.exists():
             raise KeyboardInterrupt
         stop.touch()
+        print("fedsketch: stopping when this round is done; Ctrl-C again does not wait", file=sys.stderr)
 
     before = size()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, ask)
+    handlers = {number: signal.signal(number, ask) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 def run(settings: Settings) -> None:
@@ -188,7 +194,8 @@ def run(settings: Settings) -> None:
         project = {"name": "simulation", "version": __version__, "description": "fedsketch", "license": "MIT"}
         text = tomli_w.dumps({"project": project, "tool": {"flwr": {"app": flower}}})
         (app / "pyproject.toml").write_text(text, encoding="utf-8")
-        _stop_between_rounds(job.out / JOURNAL, Path(env[STOP_VARIABLE]))
-        simulate(app, _federation(min(job.task.clients, _MOST_NODES), gpus), env)
-        if Path(env[STOP_VARIABLE]).exists() and not (job.out / SUMMARY).exists():
+        stop = Path(env[STOP_VARIABLE])
+        with _stopping_between_rounds(job.out / JOURNAL, stop):
+            simulate(app, _federation(min(job.task.clients, _MOST_NODES), gpus), env)
+        if stop.exists() and not (job.out / SUMMARY).exists():
             raise KeyboardInterrupt
