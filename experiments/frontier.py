@@ -135,8 +135,8 @@ def _points(runs: Runs, preset: Preset, epsilons: Sequence[float]) -> Iterator[R
     for epsilon, (partition, name), (series, ratio) in itertools.product(
         epsilons, [(partition, name) for name, partition in PARTITIONS.items()], cases
     ):
-        settings = {"rounds": preset.rounds, "batch_size": preset.batch_size, "epsilon": float(epsilon), "seed": 0}
-        settings |= SERIES[series] | {"partition": partition} | ({"compression": ratio} if ratio else {})
+        settings: Settings = {"rounds": preset.rounds, "batch_size": preset.batch_size, "epsilon": float(epsilon)}
+        settings |= SERIES[series] | {"partition": partition, "seed": 0} | ({"compression": ratio} if ratio else {})
         # A sum of linear sketches is the same whoever holds the examples, so only the other methods are tuned twice.
         tuned = settings | ({"partition": "iid"} if series.startswith(("fresh", "fetchsgd", "true-topk")) else {})
         first = powers.get((series, ratio))

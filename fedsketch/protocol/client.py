@@ -33,6 +33,13 @@ LOST = Message(Kind.LOST, 0, {}).encode()
 class Clients:
     """The clients that one process holds. They share a replica, whose weights follow the broadcasts alone."""
 
+    _asked: int  # the last round that was answered
+    _tag: int  # that round's
+    _taking_part: list[int]  # in that round, until its second request
+    _in_step: bool  # whether the replica has had every update
+    _memory: defaultdict[int, Tensors]  # what the method keeps for each client
+    _members: dict[int, Tensors]  # each client's secrets in the round's secure sum
+
     def __init__(self, setup: Setup, task: Task, held: range, device: torch.device, ledger: Path | None = None) -> None:
         self.setup, self.held, self._plan = setup, held, setup.plan
         self._accounts = Accounts(ledger, setup.plan, held, task.client_name) if ledger else None
@@ -138,10 +145,8 @@ class Clients:
 
     def restore(self, state: Tensors | None) -> None:
         """Returns to an exported state, or with None to before the start."""
-        self._asked, self._in_step, self._tag = -1, False, 0  # the last round that was answered, and its tag
-        self._taking_part: list[int] = []  # in that round, until its second request
-        self._memory: defaultdict[int, Tensors] = defaultdict(dict)  # what the method keeps for each client
-        self._members: dict[int, Tensors] = {}  # each client's secrets in the round's secure sum
+        self._asked, self._in_step, self._tag = -1, False, 0
+        self._taking_part, self._memory, self._members = [], defaultdict(dict), {}
         if state is None:
             return
         self.replica.restore(wire.under("replica", state))

@@ -50,7 +50,7 @@ class Steering:
 
     def observe(self, total: Tensors, multiplier: float) -> dict[str, float]:
         """Takes a round's sum, whose noise is `multiplier` clip norms. Returns figures of that round."""
-        figures = {}
+        figures: dict[str, float] = {}
         if self._plan.count_share:
             figures |= self._adapt_clip_norm(float(total["count"]))
         if self._ladder:

@@ -27,7 +27,8 @@ class Report:
         self._settings, self._plan = server.setup.settings, server.setup.plan
         self._charts = Charts(out, self._settings, server.replica.round)
         self._dashboard = compressibility.Dashboard(server, task, out) if self._settings.compressibility else None
-        self._totals = {"upload": 0.0, "download": 0.0, "played": 0, "seconds": 0.0, "faults": {}} | totals
+        self._totals: dict[str, Any] = {"upload": 0.0, "download": 0.0, "played": 0, "seconds": 0.0, "faults": {}}
+        self._totals |= totals
         self._metrics: dict[str, float] | None = None
         self._began = time.perf_counter()
         # A log cannot redraw a bar, so it gets a line for each evaluation.
