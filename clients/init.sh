@@ -15,6 +15,7 @@ partition-id = $index
 num-partitions = $count
 task = "csv"
 data-dir = "data"
+schema = "schema.toml" # or the public table that the server derives it from, with label
 ledger = "own.ledger"
 END
 echo "Give $PWD/key.pub to the server, and edit $PWD/node.toml"

@@ -87,7 +87,7 @@ def _parser() -> Parser:
 
     audit = command("audit", "measure a lower bound on epsilon, and exit with 1 if it exceeds the claim")
     for flag, kind, default, text in (
-        ("--trials", _within(int, 10, 10**7), 2500, "runs with the canary, and as many without"),
+        ("--trials", _within(int, 10, 10**7), 5000, "runs with the canary, and as many without"),
         ("--confidence", _within(float, 0.5, 0.999999999), 0.95, "the chance that all the bounds hold together"),
         ("--most-rounds", _within(int, 1, 10**4), 4, "a longer run is shortened to this"),
     ):

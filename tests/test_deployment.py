@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from fedsketch import load_task
 from tests.clinics import ROWS, new_ledger, steps_paid, write_table
 from tests.processes import PATIENCE, kill, marked, rounds_begun, start, wait_for
 
@@ -39,10 +40,13 @@ def test_registered_nodes_train_on_their_own_files_and_pay_and_one_may_die(folde
     script("server/init.sh", link, "localhost", port)
     log = link / "log"
     superlink = start([ROOT / "server/start.sh", link], link, log)
+    public = write_table(folder / "public.csv", 9)
+    schema = load_task("csv", label="ill", test_data=public, clients=1, examples=1).files["schema.toml"]
     north, south, stranger = sites = [folder / name for name in ("north", "south", "stranger")]
     for index, site in enumerate(sites):
         script("clients/init.sh", site, link / "ca.crt", index % 2, 2)
         write_table(site / "data" / "patients.csv", index)
+        (site / "schema.toml").write_bytes(schema)
     ledgers = {site: new_ledger(site / "own.ledger") for site in sites}
 
     def listens():
@@ -59,7 +63,7 @@ def test_registered_nodes_train_on_their_own_files_and_pay_and_one_may_die(folde
     assert nodes[stranger].wait(PATIENCE) != 0
     assert "No SuperNode found with the given public key" in log.read_text()
 
-    settings = {"task": "csv", "label": "ill", "test-data": str(write_table(folder / "public.csv", 9))}
+    settings = {"task": "csv", "label": "ill", "test-data": str(public)}
     settings |= {"clients": 2, "examples": 2 * ROWS, "out": str(out), "device": "cpu"}
     settings |= {"method": "fedavg", "noise": "worker", "local-steps": STEPS, "rounds": ROUNDS}
     run_config = " ".join(f"{name}={json.dumps(value)}" for name, value in settings.items())

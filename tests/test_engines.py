@@ -104,6 +104,7 @@ def test_ranks_with_their_own_files_and_ledgers_go_on_without_a_stopped_one_and_
     for site, ledger in enumerate(ledgers):
         data = write_table(tmp_path / f"{site}.csv", site)
         command += [":", "-n", 1, *client, "--task=csv", "--data-dir", data, "--ledger", ledger.path]
+        command += ["--label=ill", "--schema=public.csv"]
     code, log = run(command, tmp_path)
     assert code == 0 and "2 node(s) did not answer in 12 s" in log and "rank 2 does not answer" in log, log
     summary = json.loads((tmp_path / "out" / "summary.json").read_text())

@@ -155,13 +155,16 @@ def test_what_cannot_work_is_refused_with_its_cause(attempt, words):
         ({"task": None}, {}, "must name its task"),
         ({"task": "text"}, {}, "asks for task csv"),
         ({"data-dir": None}, {"data-dir": "data"}, "reads only the one in its own settings"),
+        ({"schema": None}, {}, "must name the schema"),
+        ({}, {"schema": "other.csv"}, "schema or label differs"),
         ({}, {"noise": "server"}, "does not trust the server"),
     ],
 )
 def test_a_node_keeps_to_its_own_files_and_ledger(tmp_path, own, asked, words):
     write_table(tmp_path / "data" / "patients.csv", 0)
+    write_table(tmp_path / "other.csv", 5)
     ledger = new_ledger(tmp_path / "own.ledger")
-    own = {"task": "csv", "data-dir": "data", "ledger": "own.ledger"} | own
+    own = {"task": "csv", "data-dir": "data", "ledger": "own.ledger", "schema": "public.csv", "label": "ill"} | own
     run_config = {"task": "csv", "label": "ill", "test-data": str(write_table(tmp_path / "public.csv", 9))}
     run_config |= {"clients": 1, "examples": ROWS, "noise": "worker", "rounds": 2} | asked
     grid = Grid(respond, [{key: value for key, value in own.items() if value}])

@@ -33,6 +33,16 @@ def _require_own_choices(asked: Settings, own: Settings) -> None:
         raise FedsketchError("the server names a data-dir, but a node reads only the one in its own settings")
 
 
+def _require_own_schema(asked: Settings, own: Settings, files: dict[str, bytes]) -> None:
+    """Data that does not fit a schema makes the node fail, so a server that chose it could ask about rows for free."""
+    if own.schema_file is None:
+        raise FedsketchError(f"a node with task {asked.task} must name the schema that its operator accepts")
+    public = {"data_dir": None, "test_data": None, "clients": 1, "examples": 1}
+    chosen = {name: getattr(own, name) for name in ("schema_file", "label", "client_column")}
+    if load_task(asked.model_copy(update=public | chosen)).files != files:
+        raise FedsketchError("the server's schema or label differs from the one in this node's own settings")
+
+
 def local_settings(asked: Settings, own: Settings, trusting: bool = False) -> Settings:
     """The server's settings, but for what is the operator's to say: which code and files, and whose each row is."""
     if not trusting:
@@ -67,6 +77,8 @@ class Node:
         if self._task:
             return self._task if isinstance(self._task, Task) else self._task(asked, files)
         settings = local_settings(asked, self._own, self._trusting)
+        if asked.task in ("csv", "images") and not self._trusting:
+            _require_own_schema(asked, self._own, files)
         with discreetly(f"loading the task on node {self._place[0]}"):
             return load_task(settings, files, self._place)
 

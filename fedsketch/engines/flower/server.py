@@ -9,6 +9,7 @@ from flwr.app import Context
 from flwr.serverapp import Grid
 
 from fedsketch.engines.driver import drive
+from fedsketch.engines.flower.client import LEDGER_VARIABLE
 from fedsketch.engines.flower.link import GridLink
 from fedsketch.engines.preparation import prepare
 from fedsketch.errors import FedsketchError
@@ -26,6 +27,9 @@ def server_settings(values: Mapping[str, Any]) -> Settings:
 
 def serve(grid: Grid, context: Context) -> None:
     """Trains with the settings in the run config, where an empty string stands for the default."""
-    job = prepare(server_settings({key: value for key, value in context.run_config.items() if value != ""}), "flower")
+    settings = server_settings({key: value for key, value in context.run_config.items() if value != ""})
+    if LEDGER_VARIABLE in os.environ:  # simulated nodes pay into it, so a resumed run must not leave it out
+        settings = settings.model_copy(update={"ledger": Path(os.environ[LEDGER_VARIABLE])})
+    job = prepare(settings, "flower")
     stop = os.environ.get(STOP_VARIABLE)
     drive(job, GridLink(grid, job.server.setup.settings.timeout), lambda: not (stop and Path(stop).exists()))
