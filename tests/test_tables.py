@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import fedsketch
 from fedsketch import FedsketchError
+from fedsketch.commands.evaluate import evaluate
 from fedsketch.protocol.settings import parse
 from fedsketch.tasks import load_task
-from fedsketch.tasks.evaluation import evaluate
 
 SCHEMA = """format = 1
 label = "Ill"
