@@ -1,34 +1,123 @@
 import ast
+import importlib
+import re
 import subprocess
 import sys
 from pathlib import Path
 
-PACKAGE = Path(__file__).parents[1] / "fedsketch"
-ROOMS = [
-    "errors",
-    "kernels",
-    "sketch",
-    "clipping",
-    "privacy",
-    "methods",
-    "protocol",
-    "sketchedsgd",
-    "distributed",
-    "reports",
-    "tasks",
-    "engines",
-    "commands",
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PACKAGE = ROOT / "fedsketch"
+# From the ground up. A room imports from itself and from lower floors, and not from another on its own floor.
+FLOORS = [
+    ["errors"],
+    ["kernels"],
+    ["sketch"],
+    ["clipping"],
+    ["privacy"],
+    ["methods"],
+    ["protocol"],
+    ["distributed", "sketchedsgd"],
+    ["reports", "tasks"],
+    ["engines"],
+    ["commands", "training"],
+    ["cli"],
+    ["client", "__main__", "__init__"],
 ]
+FLOOR_OF = {room: floor for floor, rooms in enumerate(FLOORS) for room in rooms}
+PUBLIC = {
+    "fedsketch": ["Clipper", "FedsketchError", "Task", "load_task", "register_rule", "replace_batch_norm", "train"],
+    "fedsketch.sketch": ["CSVec", "TopHCS"],
+    "fedsketch.sketchedsgd": ["SketchedModel", "SketchedSGD", "SketchedSum"],
+    "fedsketch.distributed": ["SketchedDPOptimizer", "make_private"],
+    "fedsketch.engines.flower": ["SketchStrategy", "respond", "respond_with", "serve"],
+}
+PUBLIC_NAMES = [f"{module}.{name}" for module, names in PUBLIC.items() for name in names]
+USERS = ["server", "clients", "examples"]
+OUTSIDE = [*USERS, "experiments", "tests"]
 
 
-def test_a_folder_imports_only_from_those_below_it():
-    for rank, room in enumerate(ROOMS):
-        for path in (PACKAGE / room).rglob("*.py"):
-            imports = [
-                node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)
-            ]
-            used = {name.split(".")[1] for name in imports if name.startswith("fedsketch.")}
-            assert used <= set(ROOMS[: rank + 1]), path
+def used_by(source):
+    """The dotted names that the source imports, by statement or by string, or reaches through `fedsketch.`."""
+    names = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, "a relative import would go unchecked"
+            names.update(f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Attribute):
+            names.update(re.findall(r"^fedsketch\.[\w.]+", ast.unparse(node)))
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
+            names.update(re.findall(r"^f?['\"]([\w.]+)", ast.unparse(node.args[0])))  # an f-string's fixed start
+    return names
+
+
+def out_of_order(room, source):
+    def allowed(name):
+        top, used = (*name.split("."), "__init__")[:2]
+        if top != "fedsketch":
+            return top not in OUTSIDE
+        return used in (room, "__version__") or FLOOR_OF.get(used, len(FLOORS)) < FLOOR_OF[room]
+
+    return {name for name in used_by(source) if not allowed(name)}
+
+
+def not_public(source):
+    ours = {name for name in used_by(source) if name.split(".")[0] in ("fedsketch", *OUTSIDE)}
+    return {name for name in ours - set(PUBLIC) if not any(f"{name}.".startswith(f"{x}.") for x in PUBLIC_NAMES)}
+
+
+def test_a_room_imports_only_from_those_below_it():
+    rooms = {path: path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("*.py")}
+    assert set(rooms.values()) == set(FLOOR_OF)
+    for path, room in rooms.items():
+        assert not out_of_order(room, path.read_text()), path
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from fedsketch.engines.local import run",
+        "from fedsketch import cli",
+        "from fedsketch import Clipper",
+        "import fedsketch.training",
+        "import fedsketch",
+        "def late():\n    import fedsketch.reports.folder",
+        "importlib.import_module('fedsketch.engines')",
+        "import_module(f'fedsketch.commands.{name}')",
+        "import_module(f'fedsketch.{name}')",
+        "from experiments import common",
+    ],
+)
+def test_an_import_out_of_order_is_found(source):
+    assert out_of_order("tasks", source)
+
+
+def test_the_app_the_examples_and_the_docs_use_only_public_names():
+    for folder in USERS:
+        sources = [path.read_text() for path in (ROOT / folder).rglob("*.py")]
+        assert sources and not not_public("\n".join(sources)), folder
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        assert not not_public("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))), page
+    for source in ("from fedsketch.tasks import models", "import fedsketch\nfedsketch.training.train", "import tests"):
+        assert not_public(source)
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_the_public_names_are_these_and_no_others(name):
+    module = importlib.import_module(name)
+    assert sorted(module.__all__) == PUBLIC[name]
+    assert all(callable(getattr(module, each)) for each in PUBLIC[name])
+    (row,) = re.findall(rf"^\| `{re.escape(name)}` \|(.*)", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+    assert sorted(re.findall(r"`(\w+)`", row)) == PUBLIC[name]
+
+
+def test_every_other_package_says_that_it_is_private():
+    for path in PACKAGE.rglob("__init__.py"):
+        public = ".".join(path.parent.relative_to(ROOT).parts) in PUBLIC
+        assert ("Private" in ast.get_docstring(ast.parse(path.read_text()))) != public, path
 
 
 def test_heavy_libraries_load_only_where_they_are_used():

@@ -1,4 +1,4 @@
-"""Per-example norms, sketches and clipped sums."""
+"""Per-example norms, sketches and clipped sums. Private: users import these names from `fedsketch`."""
 
 from fedsketch.clipping.clipper import Clipper
 from fedsketch.clipping.layers.custom import register_rule

@@ -1,4 +1,4 @@
-"""Count-sketch operations, each as a torch reference, a CPU kernel and a CUDA kernel. Private."""
+"""Count-sketch operations, each as a torch reference, a CPU kernel and a CUDA kernel; and noise. Private."""
 
 from fedsketch.kernels.dispatch import accumulate, backend, checked_on, fold, medians, sketch, unfold, unsketch, zeros
 from fedsketch.kernels.hashing import RotatedHash, derive

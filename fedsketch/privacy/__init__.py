@@ -1,1 +1,1 @@
-"""The privacy plan, its accounting and its randomness. Private."""
+"""The privacy plan, its accounting and randomness, ledgers and the secure sum. Private."""

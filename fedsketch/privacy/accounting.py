@@ -1,4 +1,4 @@
-"""Epsilon for rounds of the Poisson-sampled Gaussian mechanism, under adding or removing one example."""
+"""Epsilon for rounds of the Poisson-sampled Gaussian mechanism, under adding or removing one unit."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""Local training for a cohort of clients, each from the same weights."""
+"""Local training for a cohort of clients, each from the same weights. Private."""
 
 from fedsketch.clipping.cohort.training import LocalTraining
 

@@ -1,4 +1,4 @@
-"""A file of rules for each family of layers. Importing one registers its rules."""
+"""A file of rules for each family of layers. Importing one registers its rules. Private."""
 
 from fedsketch.clipping.layers import attention, broadcast, conv, embedding, indexing, linear, norm, recurrent
 

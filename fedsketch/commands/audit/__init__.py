@@ -1,4 +1,4 @@
-"""`fedsketch audit`: a measured lower bound on epsilon, beside the claim."""
+"""`fedsketch audit`: a measured lower bound on epsilon, beside the claim. Private."""
 
 import math
 import textwrap

@@ -1,4 +1,4 @@
-"""`fedsketch plan`: what a run would cost and earn."""
+"""`fedsketch plan`: what a run would cost and earn. Private."""
 
 import dataclasses
 import json as json_module

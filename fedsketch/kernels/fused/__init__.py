@@ -1,4 +1,4 @@
-"""The clipper's hot paths, each as a torch reference, and as a Numba or Triton kernel where that pays.
+"""The clipper's hot paths, each as a torch reference, and as a Numba or Triton kernel where that pays. Private.
 
 Every backend has the functions of `reference`, which documents them.
 """

@@ -1,4 +1,4 @@
-"""The secure sum of Bonawitz et al. (2017), with no transport: docs/secure-sum.md."""
+"""The secure sum of Bonawitz et al. (2017), with no transport: docs/secure-sum.md. Private."""
 
 from fedsketch.privacy.secure_sum.grid import Grid
 from fedsketch.privacy.secure_sum.member import Member

@@ -1,4 +1,4 @@
-"""Task csv: users' own tables."""
+"""Task csv: users' own tables. Private."""
 
 from fedsketch.tasks.tables.task import load
 
