@@ -7,17 +7,13 @@ from typing import Any
 import safetensors.torch
 from torch import nn
 
+from fedsketch.clipping.model import require_module
 from fedsketch.engines import local
 from fedsketch.errors import FedsketchError
 from fedsketch.protocol.objective import OutputFn
-from fedsketch.protocol.settings import parse, spelled
+from fedsketch.protocol.settings import OF_NAMED_TASKS, parse, spelled
 from fedsketch.protocol.task import Task
 from fedsketch.reports import folder
-
-_OF_TASKS = (
-    "task", "model", "lora_rank", "data_dir", "test_data", "label", "client_column", "schema_file", "partition",
-    "dirichlet_alpha", "classes_per_client", "redraw_partition", "engine",
-)  # fmt: skip
 
 
 def train(
@@ -35,10 +31,9 @@ def train(
     is that of summary.json, and its `out` is the run's folder. A run that `stop_after` ends early leaves `model` as
     it was, and returns only `out`.
     """
-    if not isinstance(model, nn.Module):
-        raise FedsketchError(f"model must be a torch module, not a {type(model).__name__}")
+    require_module(model)
     parsed = parse(settings)
-    if idle := [name for name in _OF_TASKS if name in parsed.model_fields_set]:
+    if idle := [name for name in OF_NAMED_TASKS if name in parsed.model_fields_set]:
         raise FedsketchError(f"train runs your own objects in this process, so it takes no {spelled(idle[0])}")
     task = Task.from_datasets(model, client_datasets, loss_fn, test_dataset, metrics, parsed.examples)
     out = local.run(parsed.model_copy(update={"task": "python"}), task).out

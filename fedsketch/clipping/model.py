@@ -11,6 +11,11 @@ from fedsketch.errors import FedsketchError
 from fedsketch.sketch.layout import Layout, plan_layout
 
 
+def require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise FedsketchError(f"model must be a torch module, not a {type(model).__name__}")
+
+
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
     if not parameters:

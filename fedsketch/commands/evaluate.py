@@ -13,7 +13,7 @@ from fedsketch.protocol.scoring import mean_scores
 from fedsketch.protocol.settings import parse, read_file
 from fedsketch.reports.folder import MODEL, SETTINGS
 from fedsketch.tasks import schemas
-from fedsketch.tasks.registry import OWN_FILES, load_task
+from fedsketch.tasks.registry import OWN_FILES, WITH_SCHEMA, load_task, without_clients
 
 
 def evaluate(run_folder: Path, overrides: Mapping[str, Any]) -> dict[str, float]:
@@ -25,9 +25,9 @@ def evaluate(run_folder: Path, overrides: Mapping[str, Any]) -> dict[str, float]
     if settings.task == "python":
         raise FedsketchError(f"{run_folder} was trained from Python: name its task with --task package.module:function")
     if settings.task in OWN_FILES:
-        settings = settings.model_copy(update={"data_dir": None, "clients": 1, "examples": 1})
+        settings = without_clients(settings)
     files = {path.name: path.read_bytes() for path in run_folder.glob(schemas.FILE)}
-    if settings.task in ("csv", "images") and not files:
+    if settings.task in WITH_SCHEMA and not files:
         raise FedsketchError(f"{run_folder} has no {schemas.FILE}, which says how the model reads its inputs")
     task = load_task(settings, files)
     if task.test_data is None:

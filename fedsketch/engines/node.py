@@ -11,7 +11,7 @@ from fedsketch.protocol.setup import Setup
 from fedsketch.protocol.tables import discreetly
 from fedsketch.protocol.task import Task
 from fedsketch.protocol.wire import Kind, Message
-from fedsketch.tasks import load_task
+from fedsketch.tasks.registry import WITH_SCHEMA, load_task, without_clients
 
 TaskMaker = Callable[[Settings, dict[str, bytes]], Task]  # from the server's settings and public files
 
@@ -37,9 +37,8 @@ def _require_own_schema(asked: Settings, own: Settings, files: dict[str, bytes])
     """Data that does not fit a schema makes the node fail, so a server that chose it could ask about rows for free."""
     if own.schema_file is None:
         raise FedsketchError(f"a node with task {asked.task} must name the schema that its operator accepts")
-    public = {"data_dir": None, "test_data": None, "clients": 1, "examples": 1}
     chosen = {name: getattr(own, name) for name in ("schema_file", "label", "client_column")}
-    if load_task(asked.model_copy(update=public | chosen)).files != files:
+    if load_task(without_clients(asked).model_copy(update={"test_data": None, **chosen})).files != files:
         raise FedsketchError("the server's schema or label differs from the one in this node's own settings")
 
 
@@ -77,7 +76,7 @@ class Node:
         if self._task:
             return self._task if isinstance(self._task, Task) else self._task(asked, files)
         settings = local_settings(asked, self._own, self._trusting)
-        if asked.task in ("csv", "images") and not self._trusting:
+        if asked.task in WITH_SCHEMA and not self._trusting:
             _require_own_schema(asked, self._own, files)
         with discreetly(f"loading the task on node {self._place[0]}"):
             return load_task(settings, files, self._place)

@@ -15,6 +15,11 @@ from fedsketch.errors import FedsketchError
 FORMAT = 1
 PATHS = ("data_dir", "test_data", "schema_file", "ledger", "out")
 OF_ONE_COMMAND = ("out", "engine", "ledger", "stop_after", "resume")  # a stored run does not repeat these
+# They choose a task or an engine, so they mean nothing to a caller that brings its own model and data.
+OF_NAMED_TASKS = (
+    "task", "model", "lora_rank", "data_dir", "test_data", "label", "client_column", "schema_file", "partition",
+    "dirichlet_alpha", "classes_per_client", "redraw_partition", "engine",
+)  # fmt: skip
 _PRIVACY_CHOICE = ("privacy", "epsilon", "noise_multiplier")
 _Method = Literal[
     "fresh", "fetchsgd", "none", "true-topk", "sketched-sgd", "tophcs", "local-topk", "pkk", "random-k", "signum",
@@ -157,10 +162,13 @@ class Settings(pydantic.BaseModel):
         """What `parse` reads back."""
         return {spelled(name): value for name, value in self.model_dump(mode="json", exclude_none=True).items()}
 
+    def as_stored(self) -> dict[str, Any]:
+        """The same, less what belongs to one command."""
+        return {key: value for key, value in self.as_mapping().items() if key not in map(spelled, OF_ONE_COMMAND)}
+
     def as_toml(self) -> str:
         """A file for `--config`."""
-        values = {key: value for key, value in self.as_mapping().items() if key not in map(spelled, OF_ONE_COMMAND)}
-        return tomli_w.dumps({"format": FORMAT, **values})
+        return tomli_w.dumps({"format": FORMAT, **self.as_stored()})
 
 
 def spelled(name: str) -> str:

@@ -13,7 +13,7 @@ from fedsketch.privacy import accounting, secure_sum
 from fedsketch.privacy.plan import Plan
 from fedsketch.protocol import wire
 from fedsketch.protocol.quantising import SCALE_BITS
-from fedsketch.protocol.settings import OF_ONE_COMMAND, Settings, parse, spelled
+from fedsketch.protocol.settings import Settings, parse
 
 _COUNT_ERROR = 0.05  # the deviation that the noisy share of unclipped units should have
 _COUNT_SHARES = (0.01, 0.3)  # the most takes 5% off the table's bound
@@ -148,8 +148,7 @@ class Setup:
 
     @cached_property
     def _json(self) -> str:
-        settings = {k: v for k, v in self.settings.as_mapping().items() if k not in map(spelled, OF_ONE_COMMAND)}
-        return json.dumps({"settings": settings, "plan": dataclasses.asdict(self.plan)})
+        return json.dumps({"settings": self.settings.as_stored(), "plan": dataclasses.asdict(self.plan)})
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Setup":

@@ -18,7 +18,8 @@ _LOADERS = {
     "images": ("images", ("test_data", "schema_file")),
     "text": ("text", ("test_data", "lora_rank")),
 }
-OWN_FILES = ("csv", "images", "text")
+WITH_SCHEMA = ("csv", "images")
+OWN_FILES = (*WITH_SCHEMA, "text")
 _OPTIONAL = ("lora_rank", "test_data", "label", "client_column", "schema_file", "partition", "redraw_partition")
 
 
@@ -31,6 +32,11 @@ def load_task(settings: Settings, files: Mapping[str, bytes] = {}, node: tuple[i
         if name not in takes and getattr(settings, name) != Settings.model_fields[name].default:
             raise FedsketchError(f"{spelled(name)} has no effect on task {settings.task}")
     return import_module(f"fedsketch.tasks.{module}").load(Request(settings, files, node))
+
+
+def without_clients(settings: Settings) -> Settings:
+    """For a task on users' files: it then loads as on a server that has no client's data."""
+    return settings.model_copy(update={"data_dir": None, "clients": 1, "examples": 1})
 
 
 def named_task(name: str, **settings: Any) -> Task:

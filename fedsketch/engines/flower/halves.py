@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import safetensors.torch
 from torch import Tensor, nn
 
+from fedsketch.clipping.model import require_module
 from fedsketch.errors import FedsketchError
 from fedsketch.protocol.objective import OutputFn
 from fedsketch.protocol.settings import Settings
@@ -46,8 +47,7 @@ def server_task(model: nn.Module, weights: Mapping[str, Tensor], clients: int, e
 def client_task(
     model: nn.Module, dataset: Any, loss_fn: OutputFn, nodes: int, asked: Settings, files: Mapping[str, bytes]
 ) -> Task:
-    if not isinstance(model, nn.Module):
-        raise FedsketchError(f"model must be a torch module, not a {type(model).__name__}")
+    require_module(model)
     if asked.clients != nodes:  # or one data set would be several clients, and its examples count several times
         raise FedsketchError(f"each node is one client, but clients is {asked.clients} and num-partitions is {nodes}")
     model, frozen = copy.deepcopy(model), safetensors.torch.load(files[_FROZEN]) if _FROZEN in files else {}

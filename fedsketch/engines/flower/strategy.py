@@ -11,19 +11,16 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 from torch import nn
 
+from fedsketch.clipping.model import require_module
 from fedsketch.engines.driver import drive
 from fedsketch.engines.flower.halves import server_task
 from fedsketch.engines.flower.link import GridLink
 from fedsketch.engines.flower.server import server_settings
 from fedsketch.engines.preparation import prepare
 from fedsketch.errors import FedsketchError
-from fedsketch.protocol.settings import spelled
+from fedsketch.protocol.settings import OF_NAMED_TASKS, spelled
 from fedsketch.reports import folder
 
-_OF_TASKS = (
-    "task", "lora_rank", "data_dir", "test_data", "label", "client_column", "schema_file", "partition",
-    "dirichlet_alpha", "classes_per_client", "redraw_partition", "engine",
-)  # fmt: skip
 _ONLY_START = "a round may take several exchanges and must be accounted, so call start: no other strategy can wrap this"
 
 
@@ -34,11 +31,10 @@ class SketchStrategy(Strategy):
     """
 
     def __init__(self, model: nn.Module, *, clients: int, examples: int, **settings: Any) -> None:
-        if not isinstance(model, nn.Module):
-            raise FedsketchError(f"model must be a torch module, not a {type(model).__name__}")
+        require_module(model)
         self._model, self._values = model, {"clients": clients, "examples": examples, **settings}
         given = server_settings(self._values).model_fields_set
-        if idle := [name for name in _OF_TASKS if name in given]:
+        if idle := [name for name in OF_NAMED_TASKS if name in given]:
             raise FedsketchError(f"SketchStrategy runs your own objects, so it takes no {spelled(idle[0])}")
         if given & {"rounds", "timeout"}:
             raise FedsketchError("give num_rounds and timeout to start, as with any strategy")
