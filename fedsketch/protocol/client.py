@@ -123,7 +123,7 @@ class Clients:
     def _secure(self, client: int, request: Tensors, phase: int, round: int) -> Iterator[bytes]:
         if round != self._asked or client not in self._members:
             return
-        terms = self.setup.terms(round, self.replica.method.cells + bool(self._plan.count_share))
+        terms = self.setup.terms(round, self.replica.cells_sent)
 
         def values() -> Tensor:
             (table,) = self.tables.of([client], len(terms.members))

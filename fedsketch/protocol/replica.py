@@ -88,6 +88,11 @@ class Replica:
         return self.method_at(self.compression)
 
     @property
+    def cells_sent(self) -> int:
+        """The length of a client's table, with its count if the clip norm adapts."""
+        return self.method.cells + bool(self.setup.plan.count_share)
+
+    @property
     def tag(self) -> int:
         """Names the round's hash and the model that it is used on."""
         return kernels.derive(self.method.hash_seed(self.round), self.method.cells, self.applied)

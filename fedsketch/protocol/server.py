@@ -63,7 +63,7 @@ class Server:
         """Every upload has this one's form and size."""
         replica = self.replica
         if replica.compression not in self._examples:
-            zeros = replica.weights.new_zeros(replica.method.cells + bool(self._plan.count_share))
+            zeros = replica.weights.new_zeros(replica.cells_sent)
             self._examples[replica.compression] = uploads.upload(replica, zeros, 0, {})
         return Message(Kind.UPLOAD, replica.round, self._examples[replica.compression], tag=replica.tag)
 
@@ -83,7 +83,7 @@ class Server:
             self._gathering = Plain(self.example_upload(), self._cohort, functools.partial(uploads.summand, replica))
             return True
         try:
-            terms = self.setup.terms(replica.round, replica.method.cells + bool(plan.count_share))
+            terms = self.setup.terms(replica.round, replica.cells_sent)
         except FedsketchError:
             replica.round += 1
             return False
@@ -152,8 +152,7 @@ class Server:
             return self._update(self._first_mean | self._mean(gathering.total))
         total = gathering.total
         if plan.noise == "server":
-            joined = torch.cat([total[name] for name in ("table", "count") if name in total])
-            total = uploads.split(self._noised(joined, self.replica.round), self.replica.method.cells)
+            total = uploads.split(self._noised(uploads.joined(total), self.replica.round), self.replica.method.cells)
         return self._use(total, sorted(gathering.heard))
 
     def _close_phase(self, gathering: Masked) -> Outcome | None:

@@ -34,6 +34,11 @@ def split(table: Tensor, cells: int) -> Tensors:
     return {"table": table[:cells], "count": table[cells:]} if len(table) > cells else {"table": table}
 
 
+def joined(parts: Tensors) -> Tensor:
+    """The inverse of `split`."""
+    return torch.cat([parts[name] for name in ("table", "count") if name in parts])
+
+
 def upload(replica: Replica, table: Tensor, client: int, memory: Tensors) -> Tensors:
     setup, method = replica.setup, replica.method
     parts = split(table, method.cells)

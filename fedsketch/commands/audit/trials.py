@@ -49,10 +49,6 @@ class _WatchedTables(Tables):
             yield table
 
 
-def _joined(parts: Tensors) -> Tensor:
-    return torch.cat([parts[name] for name in ("table", "count") if name in parts])
-
-
 def _scores(sights: list[Sight]) -> tuple[float, float]:
     """The second looks along each round's direction less their mean, so noise that is the same in all cancels."""
     if not sights:
@@ -156,7 +152,7 @@ class Trials:
         if joined or plan.cohorts_are_secret:
             yield "broadcasts", heard
         if plan.noise == "server":
-            yield "sum", (_joined(self._steering.total), counted)
+            yield "sum", (uploads.joined(self._steering.total), counted)
         if not joined:
             return
         yield "cohorts", heard
@@ -164,8 +160,8 @@ class Trials:
         yield "cheat", (made[self._holder], counted)
         if plan.noise == "shared":  # the colluders hold no data, so their tables are their shares of the noise
             shares = [table for client, table in made.items() if client != self._holder][: plan.colluders]
-            yield "colluders", (_joined(self._steering.total) - sum(shares), counted)
+            yield "colluders", (uploads.joined(self._steering.total) - sum(shares), counted)
         if upload is not None:
             parts = uploads.summand(replica, wire.decode(upload, replica.device).tensors)
             remembers = replica.method.traits.remembers
-            yield "upload", (by_name(parts), aim.upload) if remembers else (_joined(parts), counted)
+            yield "upload", (by_name(parts), aim.upload) if remembers else (uploads.joined(parts), counted)

@@ -35,7 +35,7 @@ def _size(tensors: Tensors) -> int:
 
 def _secure_sum(replica: Replica, members: int) -> tuple[int, int]:
     setup = replica.setup
-    cells, sealed = replica.method.cells + bool(setup.plan.count_share), (members - 1) * messages.SEALED
+    cells, sealed = replica.cells_sent, (members - 1) * messages.SEALED
     packed = packing.packed_size(cells, setup.grid(members).bits)
     replies = (messages.PUBLIC_KEYS + KEY, sealed, packed, members * sharing.SEED)
     requests = [messages.bitmap_size(members) + body for body in (members * messages.PUBLIC_KEYS, sealed, 0)]
