@@ -13,10 +13,10 @@ import platformdirs
 
 from fedsketch.errors import FedsketchError
 
+ADVICE = "give --data-dir"
 
-def cached(
-    name: str, url: str, sha256: str, largest: int, advice: str = "give --data-dir", unzip: bool = False
-) -> Path:
+
+def cached(name: str, url: str, sha256: str, largest: int, advice: str = ADVICE, unzip: bool = False) -> Path:
     """The cache's file `name`, fetched if it is absent. The checksum and `largest` are of the unzipped bytes."""
     path = platformdirs.user_cache_path("fedsketch") / name
     if path.exists():
