@@ -1,19 +1,18 @@
 """The CUDA kernels: CuPy launches them on torch's own memory, device and current stream."""
 
 import functools
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedsketch.kernels import reference
+from fedsketch.kernels.cuda_launch import THREADS, start
 from fedsketch.kernels.cuda_source import SOURCE
 from fedsketch.kernels.hashing import RotatedHash
 
 NAME = "cuda"
 kth_largest = reference.kth_largest
-_BLOCK = 256
 _GRID_LIMITS = (2**31 - 1, 65_535)
 _STORED = {torch.float32: "float", torch.float64: "double", torch.float16: "Half", torch.bfloat16: "BFloat16"}
 
@@ -23,19 +22,7 @@ def options(dtype: torch.dtype, rows: int) -> tuple[str, ...]:
     return f"-DREAL={real}", f"-DINPUT={_STORED[dtype]}", f"-DROWS={rows}"
 
 
-@functools.cache
-def _compiled(name: str, options: tuple[str, ...]) -> Any:
-    import cupy
-
-    return cupy.RawKernel(SOURCE, name, options=options)  # compiled for each device at its first launch there
-
-
-def _start(name: str, options: tuple[str, ...], grid: tuple[int, int], args: tuple, device: torch.device) -> None:
-    import cupy
-
-    stream = torch.cuda.current_stream(device).cuda_stream
-    with cupy.cuda.Device(device.index), cupy.cuda.ExternalStream(stream, device.index):
-        _compiled(name, options)(grid, (_BLOCK,), args)
+_start = functools.partial(start, SOURCE)
 
 
 def _launch(name: str, threads: int, lines: int, hash: RotatedHash, first: Tensor, *rest: Tensor | float) -> None:
@@ -50,7 +37,7 @@ def _launch(name: str, threads: int, lines: int, hash: RotatedHash, first: Tenso
         *map(scalar, (first, *rest, hash.size, hash.columns, hash.chunks, hash.rows)),
         np.uint64(hash.key),
     )
-    grid = min(-(-threads // _BLOCK), _GRID_LIMITS[0]), min(lines, _GRID_LIMITS[1])
+    grid = min(-(-threads // THREADS), _GRID_LIMITS[0]), min(lines, _GRID_LIMITS[1])
     rows = hash.rows if name in ("medians", "mark", "above") else 1
     _start(name, options(first.dtype, rows), grid, args, first.device)
 

@@ -1,15 +1,14 @@
 """The CUDA noise kernel. A thread makes one ChaCha20 block and adds its eight Gaussians, all in registers."""
 
 import functools
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedsketch.kernels.cuda_launch import THREADS, start
 from fedsketch.kernels.noise_stream import BLOCK
 
-_THREADS = 256
 _GRID_LIMIT = 2**31 - 1
 
 # The compile-time option REAL is the table's type. `blocks` gives the bare stream, for test vectors.
@@ -77,25 +76,13 @@ def options(dtype: torch.dtype) -> tuple[str, ...]:
     return (f"-DREAL={'float' if dtype == torch.float32 else 'double'}",)
 
 
-@functools.cache
-def _compiled(name: str, options: tuple[str, ...]) -> Any:
-    import cupy
-
-    return cupy.RawKernel(SOURCE, name, options=options)
-
-
-def _start(name: str, options: tuple[str, ...], grid: tuple[int, int], args: tuple, device: torch.device) -> None:
-    import cupy
-
-    stream = torch.cuda.current_stream(device).cuda_stream
-    with cupy.cuda.Device(device.index), cupy.cuda.ExternalStream(stream, device.index):
-        _compiled(name, options)(grid, (_THREADS,), args)
+_start = functools.partial(start, SOURCE)
 
 
 def _launch(name: str, out: Tensor, args: tuple, key: bytes, first: int) -> None:
     if len(out):
         place = np.int64(len(out)), np.uint64(first // BLOCK), *np.frombuffer(key, "<u8")
-        grid = min(-(-len(out) // (BLOCK * _THREADS)), _GRID_LIMIT), 1
+        grid = min(-(-len(out) // (BLOCK * THREADS)), _GRID_LIMIT), 1
         _start(name, options(out.dtype), grid, (np.uint64(out.data_ptr()), *args, *place), out.device)
 
 
