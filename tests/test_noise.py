@@ -60,6 +60,10 @@ def words_at(key, first, count):
     return np.frombuffer(cipher_at(key, first).update(bytes(8 * count)), "<u8")
 
 
+def normal(source, count, device="cpu"):
+    return add_noise(torch.zeros(count, dtype=torch.float64, device=device), 1, source)
+
+
 def oracle(words):
     """docs/noise.md, with the angle and the functions in extended precision."""
     high, low = words[0::2], words[1::2]
@@ -103,7 +107,7 @@ def test_the_counter_carries_into_the_nonce(where):
 @given(st.text(max_size=5), st.integers(0, 40) | st.integers(PIECE - 2, PIECE + 2))
 def test_gaussians_match_the_oracle(where, label, count):
     source = Source(label)
-    found = source.normal(count, where)
+    found = normal(source, count, where)
     assert (found.dtype, found.device.type) == (torch.float64, where)
     assert_same_gaussians(found, oracle(keystream(source.key(), count + count % 2))[:count])
 
@@ -128,7 +132,7 @@ def test_the_noise_is_gaussian_and_independent():
             not repeats and min(far.pvalue, spread, 1 - spread, *(stats.kstest(s, "norm").pvalue for s in sums)) > 1e-3
         )
 
-    x = Source("statistics").normal(2 * SPAN).numpy()
+    x = normal(Source("statistics"), 2 * SPAN).numpy()
     assert looks_right(x)
     assert not looks_right(0.99 * x)
     assert not looks_right(x[abs(x) < 4.2])
@@ -142,7 +146,7 @@ def test_noise_is_added_in_float64_and_rounded_once(where, dtype):
     found = add_noise(table, 0.5, source)
     assert (found.dtype, found.device, found.shape, found.requires_grad) == (dtype, table.device, table.shape, False)
     assert torch.equal(table, before)
-    exact = table.double() + 0.5 * source.normal(table.numel(), where).view(table.shape)
+    exact = table.double() + 0.5 * normal(source, table.numel(), where).view(table.shape)
     for side in (-math.inf, math.inf):
         neighbour = torch.nextafter(found, torch.full_like(found, side))
         assert ((found - exact).abs() <= (neighbour - exact).abs()).all()
@@ -152,7 +156,7 @@ def test_noise_is_added_in_float64_and_rounded_once(where, dtype):
 def test_tiny_tables(where, shape):
     found = add_noise(torch.ones(shape, device=where), 2, Source("tiny"))
     assert found.shape == shape
-    assert torch.equal(found.flatten(), (1 + 2 * Source("tiny").normal(found.numel(), where)).float())
+    assert torch.equal(found.flatten(), (1 + 2 * normal(Source("tiny"), found.numel(), where)).float())
 
 
 def test_threads_do_not_change_the_noise_and_nothing_large_is_held(monkeypatch):

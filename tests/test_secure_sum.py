@@ -23,7 +23,6 @@ from fedsketch.privacy.secure_sum import (
     Terms,
     keys,
     messages,
-    overhead,
     packing,
     require_sound,
     sharing,
@@ -159,7 +158,7 @@ def test_a_wrong_share_abandons_the_round(owner):
 def test_the_bytes_are_as_stated_and_values_are_computed_once(members):
     round = Round(range(members), members, carry=stored)
     assert round.finishes_exactly()
-    up, down = overhead(members)
+    up, down = 64 * members + 48, 112 * members - 48 + 3 * math.ceil(members / 8)  # docs/secure-sum.md
     for client in range(members):
         assert sum(size(round.sent[phase, client]) for phase in range(4)) == up + math.ceil(37 * 19 / 8)
         assert sum(size(round.asked[phase, client]) for phase in range(4)) == down

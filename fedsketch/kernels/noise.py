@@ -43,16 +43,6 @@ def noised(table: Tensor, deviation: float, key: bytes) -> Tensor:
     return out.view(table.shape)
 
 
-def normal(key: bytes, count: int, device: torch.device) -> Tensor:
-    """The key's first `count` standard Gaussians, in float64."""
-    kernel = _backend(device.type)
-    if kernel is None:
-        return normal(key, count, torch.device("cpu")).to(device)
-    out = torch.zeros(count, dtype=torch.float64, device=device)
-    kernel.add(out, out, 1.0, key, 0)
-    return out
-
-
 def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype not in _FUSED:  # torch goes to 16 bits by way of float32, which would round twice
         kind = torch.finfo(dtype)

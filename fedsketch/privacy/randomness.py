@@ -36,10 +36,6 @@ class Source:
             return torch.arange(size)
         return torch.from_numpy(np.flatnonzero(keystream(self.key(), size) < np.uint64(int(rate * 2**64))))
 
-    def normal(self, count: int, device: torch.device | str = "cpu") -> Tensor:
-        """Standard Gaussians in float64, by Box-Muller. The tails end at 10.26 deviations."""
-        return noise.normal(self.key(), count, torch.device(device))
-
 
 def add_noise(table: Tensor, deviation: float, source: Source) -> Tensor:
     """A new tensor like `table`, with Gaussian noise on every cell.

@@ -28,12 +28,6 @@ def bitmap_size(members: int) -> int:
     return (members + 7) // 8
 
 
-def overhead(members: int) -> tuple[int, int]:
-    """Payload bytes up and down for one client in one round, beside the packed cells. Dropouts only lower them."""
-    sealed = (members - 1) * SEALED
-    return PUBLIC_KEYS + KEY + sealed + members * SEED, 3 * bitmap_size(members) + members * PUBLIC_KEYS + sealed
-
-
 def to_tensor(data: bytes) -> Tensor:
     return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
 
