@@ -1,6 +1,7 @@
 """The slow truth: ordinary autograd in float64, one example at a time."""
 
 import copy
+import math
 import warnings
 
 import torch
@@ -61,6 +62,13 @@ def assert_matches(model, loss_fn, batch, mode="auto", compression=1, rows=1, sl
     table = (bound / norms).clamp(max=1) @ expected
     assert (result.table.cpu() - table).norm() <= tolerance * bound * len(norms)
     return result
+
+
+def matrix_of(sketch, shapes):
+    """(parameters, cells): what a function that sketches tensors of these shapes makes of each unit vector."""
+    sizes = [math.prod(shape) for shape in shapes.values()]
+    units = [dict(zip(shapes, unit.split(sizes), strict=True)) for unit in torch.eye(sum(sizes))]
+    return torch.stack([sketch({name: x.view(shapes[name]) for name, x in unit.items()}) for unit in units])
 
 
 def squared_output(model, batch):

@@ -15,8 +15,10 @@ from fedsketch.methods import METHODS, Options
 from fedsketch.protocol import wire
 from fedsketch.sketch.factored import FactoredSketch
 from tests.federation import ask, federation_on, toy_task
+from tests.oracle import matrix_of
 
 TASK, ROUNDS, LR, K = toy_task(), 5, 0.3, 6
+SHAPES = {name: p.shape for name, p in TASK.build_model().named_parameters()}
 BIASES = torch.tensor([False] * 120 + [True] * 10 + [False] * 30 + [True] * 3)
 
 
@@ -141,18 +143,9 @@ def test_signum(device):
         next_round_gives(weights)
 
 
-def matrix_of(sketch):
-    """(parameters, cells) for a function that sketches the toy model's gradients."""
-    model, rows = TASK.build_model(), []
-    for unit in torch.eye(163):
-        nn.utils.vector_to_parameters(unit, model.parameters())
-        rows.append(sketch(model.state_dict()))
-    return torch.stack(rows).double()
-
-
 def through_table(x, method, round):
     """What a linear reading of x's factored table gives."""
-    matrix = matrix_of(FactoredSketch(method.layout, method.hash_seed(round)).sketch)
+    matrix = matrix_of(FactoredSketch(method.layout, method.hash_seed(round)).sketch, SHAPES).double()
     return x @ matrix @ matrix.T
 
 
@@ -188,8 +181,9 @@ def test_fetchsgd_applies_unsketched_parameters_exactly_and_sketches_the_rest(de
     values = {"compression": 1, "rows": 3, "top_k": K, "unsketched": "*.bias", "clip_norm": clip_norm}
     method, weights, next_round_gives = start(device, method="fetchsgd", **values)
     matrix = matrix_of(
-        FactoredSketch(method.layout, method.hash_seed(0)).sketch if clip_norm else lambda x: method.sketch(x, 0)
-    )
+        FactoredSketch(method.layout, method.hash_seed(0)).sketch if clip_norm else lambda x: method.sketch(x, 0),
+        SHAPES,
+    ).double()
     assert torch.equal(matrix[:, :13], torch.eye(163).double()[:, BIASES])
     rows, u, v = matrix[~BIASES, 13:], 0, 0
     for _ in range(ROUNDS):

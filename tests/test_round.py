@@ -20,6 +20,7 @@ from fedsketch.protocol.settings import parse
 from fedsketch.sketch.factored import FactoredSketch
 from fedsketch.tasks import load_task
 from tests.federation import ask, federation, federation_on, replies, roomy, step, toy_task, train, transcript
+from tests.oracle import matrix_of
 
 
 @pytest.mark.parametrize(
@@ -71,16 +72,11 @@ def test_schedules(schedule, rates):
     assert [learning_rate(parse({"lr": 2, "rounds": 4, "lr-schedule": schedule}), t) for t in range(4)] == rates
 
 
-def matrix_of(sketch):
-    """(parameters, cells) for a function that sketches a 12 x 20 weight."""
-    return torch.stack([sketch({"weight": unit.view(12, 20)}) for unit in torch.eye(240)])
-
-
 def test_fresh_follows_its_dense_arithmetic_with_a_new_hash_each_round():
     method = METHODS["fresh"](nn.Linear(20, 12, bias=False), Options(compression=3, momentum=0.9, clipped=True))
     state, velocity, matrices = {}, 0, []
     for round in range(3):
-        matrices.append(matrix_of(lambda x, round=round: method.sketch(x, round)))
+        matrices.append(matrix_of(lambda x, round=round: method.sketch(x, round), {"weight": (12, 20)}))
         table = torch.randn(method.cells)
         velocity = 0.9 * velocity + matrices[-1] @ table
         torch.testing.assert_close(
@@ -94,7 +90,7 @@ def test_fetchsgd_follows_its_dense_arithmetic(clipped, feedback):
     options = Options(rows=3, top_k=6, momentum=0.9, clipped=clipped, error_feedback=feedback)
     method = METHODS["fetchsgd"](nn.Linear(20, 12, bias=False), options)
     factored = FactoredSketch(method.layout, method.hash_seed(0))
-    matrix = matrix_of(factored.sketch if clipped else lambda x: method.sketch(x, 0))
+    matrix = matrix_of(factored.sketch if clipped else lambda x: method.sketch(x, 0), {"weight": (12, 20)})
     inverse = (matrix.sign() / matrix.abs().max()).view(240, 3, -1)
     state, velocity, error = {}, 0, 0
     for round in range(4):

@@ -1,5 +1,3 @@
-import math
-
 import pytest
 import torch
 from hypothesis import given
@@ -8,22 +6,16 @@ from hypothesis import strategies as st
 from fedsketch import FedsketchError
 from fedsketch.sketch.factored import FactoredSketch
 from fedsketch.sketch.layout import plan_layout
+from tests.oracle import matrix_of
 
 SHAPES = {"conv": (12, 5, 3, 3), "bias": (12,), "linear": (31, 50), "scalar": ()}
 GROUPS = {"conv": 2}
 
 
-def matrix_of(sketch):
-    """(parameters, cells): the sketch of each unit vector."""
-    sizes = [math.prod(shape) for shape in SHAPES.values()]
-    units = [dict(zip(SHAPES, unit.split(sizes), strict=True)) for unit in torch.eye(sum(sizes))]
-    return torch.stack([sketch.sketch({name: x.view(SHAPES[name]) for name, x in unit.items()}) for unit in units])
-
-
 @pytest.mark.parametrize("rows", [1, 2, 3])
 def test_the_factored_sketch_is_a_count_sketch_and_its_decoders_agree_with_its_matrix(rows):
     sketch = FactoredSketch(plan_layout(SHAPES, GROUPS, 3, rows), seed=5)
-    matrix = matrix_of(sketch)
+    matrix = matrix_of(sketch.sketch, SHAPES)
     by_row = matrix.view(len(matrix), rows, -1)
     assert (by_row.count_nonzero(2) == 1).all()
     torch.testing.assert_close(matrix.norm(dim=1), torch.ones(len(matrix)))
