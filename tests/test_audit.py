@@ -17,7 +17,7 @@ from fedsketch.commands.audit.trials import Trials
 from fedsketch.commands.rehearsal import rehearse
 from fedsketch.methods import METHODS
 from fedsketch.methods.base import flatten
-from fedsketch.privacy import accounting, plan, randomness
+from fedsketch.privacy import accounting, correlated, plan, randomness
 from fedsketch.protocol.settings import parse
 from fedsketch.protocol.tables import Tables
 from fedsketch.sketch.factored import FactoredSketch
@@ -150,6 +150,19 @@ def test_noise_that_is_reused_between_rounds_is_exposed(unit, noise, monkeypatch
     findings = exposed(80, unit=unit, noise=noise, rounds=2, noise_multiplier=5)
     assert findings
     assert all(x.attack == "differences" and x.assumption_free > x.observer.claim for x in findings)
+
+
+def test_correlated_noise_passes_and_the_same_noise_for_a_whole_cycle_is_exposed(monkeypatch, keys):
+    values = {"unit": "client", "clients": 16, "clients_per_round": 4, "cohorts": "cyclic", "rounds": 4}
+    assert not exposed(60, **values, noise_multiplier=5)
+    monkeypatch.setattr(correlated, "band", lambda _: [1.0, -1.0, 0.0, 0.0])
+    draw = correlated.CorrelatedNoise.__init__
+    monkeypatch.setattr(
+        correlated.CorrelatedNoise,
+        "__init__",
+        lambda self, cycle, bands, row: draw(self, cycle, bands, lambda t, zeros: zeros if t else row(t, zeros)),
+    )
+    assert [finding.attack for finding in exposed(60, **values, noise_multiplier=5)] == ["differences"]
 
 
 def test_a_count_without_noise_is_exposed_by_the_next_clip_norm(monkeypatch):

@@ -275,7 +275,7 @@ def test_make_private_takes_opacus_step_with_noise_for_the_whole_bound(device, b
         losses(model, [x.to(device) for x in DATA.tensors]).sum().backward()  # must not reach the weights
         return "loss"
 
-    assert optimizer.step(closure) == "loss"
+    assert optimizer.step(closure) is None
     kind = DPOptimizer if bound == 2.5 else DPPerLayerOptimizer
     theirs = trained(kind, [DATA.tensors], max_grad_norm=bound, expected_batch_size=12)
     torch.testing.assert_close(flat(model.parameters()).cpu(), theirs, rtol=0, atol=1e-6)

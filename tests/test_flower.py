@@ -21,6 +21,8 @@ from torch.utils.data import TensorDataset
 import fedsketch
 from fedsketch import FedsketchError
 from fedsketch.engines.flower import SketchStrategy, launcher, respond, respond_with, serve
+from fedsketch.protocol.settings import parse
+from fedsketch.tasks import load_task
 from tests.clinics import ROWS, new_ledger, steps_paid, write_table
 
 ROOT = Path(__file__).parents[1]
@@ -155,6 +157,8 @@ def test_what_cannot_work_is_refused_with_its_cause(attempt, words):
         ({"task": None}, {}, "must name its task"),
         ({"task": "text"}, {}, "asks for task csv"),
         ({"data-dir": None}, {"data-dir": "data"}, "reads only the one in its own settings"),
+        ({"schema": "data/patients.csv"}, {}, "must lie apart from the private data"),
+        ({"clients": 2}, {}, "asks for clients 1"),
         ({"schema": None}, {}, "must name the schema"),
         ({}, {"schema": "other.csv"}, "schema or label differs"),
         ({}, {"noise": "server"}, "does not trust the server"),
@@ -173,10 +177,19 @@ def test_a_node_keeps_to_its_own_files_and_ledger(tmp_path, own, asked, words):
     assert steps_paid(ledger) == 0
 
 
+def test_a_folder_of_all_the_clients_is_taken_as_that_only_by_the_operators_word(tmp_path):
+    for seed, name in enumerate(("north", "south")):
+        write_table(tmp_path / "data" / f"{name}.csv", seed)
+    settings = parse({"task": "csv", "label": "ill", "clients": 2, "data-dir": tmp_path / "data"})
+    files = load_task(settings.model_copy(update={"test_data": write_table(tmp_path / "public.csv", 9)})).files
+    assert load_task(settings, files, (1, 2)).client_name(1) == "south"
+    with pytest.raises(FedsketchError, match="must hold this node's 1"):
+        load_task(settings, files, (1, 2), may_hold_all=False)
+
+
 @pytest.mark.parametrize("asked", [{"task": "mine:make"}, {"partition": "mine:share"}, {"model": "./folder"}])
 def test_the_server_chooses_no_code_or_folder_that_the_node_does_not_name(asked):
     from fedsketch.engines.node import local_settings
-    from fedsketch.protocol.settings import parse
 
     with pytest.raises(FedsketchError, match="own settings do not name"):
         local_settings(parse(asked), parse({}))

@@ -19,6 +19,7 @@ from torch.utils.data import (
 from fedsketch.clipping.batches import Batch, size_of, take
 from fedsketch.distributed.ranks import Ranks
 from fedsketch.errors import FedsketchError
+from fedsketch.privacy.draws import secret_draws
 from fedsketch.privacy.randomness import Source
 
 
@@ -32,6 +33,18 @@ def fingerprint(dataset: Dataset) -> object:
         rows = (x[:: len(x) // 32 + 1].flatten() for x in dataset.tensors)
         return [values[:: len(values) // 10_000 + 1].tolist() for values in rows]
     return None
+
+
+def _secretly(loader: DataLoader) -> Iterator[Batch]:
+    """Random transforms get secret seeds, here and in the workers, which are seeded as they start."""
+    with secret_draws(Source()):
+        batches = iter(loader)
+    while True:
+        with secret_draws(Source()):
+            batch = next(batches, None)
+        if batch is None:
+            return
+        yield batch
 
 
 class PoissonLoader:
@@ -76,10 +89,9 @@ class PoissonLoader:
             timeout=given.timeout,
             worker_init_fn=given.worker_init_fn,
             multiprocessing_context=given.multiprocessing_context,
-            generator=given.generator,
             prefetch_factor=given.prefetch_factor,
         )
-        for indices, batch in zip(served, batches, strict=True):
+        for indices, batch in zip(served, _secretly(batches), strict=True):
             if size_of(batch) != max(len(indices), 1):
                 raise FedsketchError("collate_fn must give one row for each example")
             self.waiting = len(indices)

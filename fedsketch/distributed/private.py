@@ -24,6 +24,7 @@ from fedsketch.distributed.loader import PoissonLoader, fingerprint
 from fedsketch.distributed.ranks import Ranks, set_grad
 from fedsketch.distributed.spending import Spending
 from fedsketch.errors import FedsketchError
+from fedsketch.privacy.draws import secret_draws
 from fedsketch.privacy.randomness import Source, add_noise
 
 _WRAPPERS = {"DistributedDataParallel", "DifferentiallyPrivateDistributedDataParallel", "DataParallel"}
@@ -149,16 +150,17 @@ class Private:
             raise FedsketchError("backward takes the batch that private.data_loader served last, whole and once")
         device = next(iter(self._parameters.values())).device
         seed = kernels.derive(self._spending.run, self.steps)
-        self._clipped = self._clipper(mapped(batch, lambda x: x.to(device)), seed)
+        with secret_draws(Source(), device):
+            self._clipped = self._clipper(mapped(batch, lambda x: x.to(device)), seed)
         self._loader.waiting = None
 
     def _release(self, optimizer: Optimizer, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-        """Runs before the optimizer's step. A closure runs first, so that no gradient of its own survives."""
+        """Runs before the optimizer's step. A closure runs first, so that its gradients and loss stay out."""
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if closure is not None:
             with torch.enable_grad():
-                loss = closure()
-            args, kwargs = args[:1], {**kwargs, "closure": lambda: loss}
+                closure()
+            args, kwargs = args[:1], {**kwargs, "closure": lambda: None}
         if self._clipped is None:
             raise FedsketchError("call private.backward(batch), in place of loss.backward(), before each step")
         _refuse_strangers(optimizer, self._parameters)

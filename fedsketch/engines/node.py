@@ -11,6 +11,7 @@ from fedsketch.protocol.setup import Setup
 from fedsketch.protocol.tables import discreetly
 from fedsketch.protocol.task import Task
 from fedsketch.protocol.wire import Kind, Message
+from fedsketch.tasks import schemas
 from fedsketch.tasks.registry import WITH_SCHEMA, load_task, without_clients
 
 TaskMaker = Callable[[Settings, dict[str, bytes]], Task]  # from the server's settings and public files
@@ -23,6 +24,7 @@ def _require_own_choices(asked: Settings, own: Settings) -> None:
         raise FedsketchError("a node with a data-dir must name its task")
     fixed = {
         "task": names_task or ":" in asked.task,
+        "clients": own.clients is not None,
         "partition": ":" in asked.partition,
         "model": own.model is not None or "/" in (asked.model or ""),
     }
@@ -37,8 +39,12 @@ def _require_own_schema(asked: Settings, own: Settings, files: dict[str, bytes])
     """Data that does not fit a schema makes the node fail, so a server that chose it could ask about rows for free."""
     if own.schema_file is None:
         raise FedsketchError(f"a node with task {asked.task} must name the schema that its operator accepts")
+    if own.schema_file.suffix.lower() != ".toml":
+        schemas.require_apart(own.schema_file, own.data_dir)
     chosen = {name: getattr(own, name) for name in ("schema_file", "label", "client_column")}
-    if load_task(without_clients(asked).model_copy(update={"test_data": None, **chosen})).files != files:
+    with discreetly("reading the node's schema"):
+        accepted = load_task(without_clients(asked).model_copy(update={"test_data": None, **chosen})).files
+    if accepted != files:
         raise FedsketchError("the server's schema or label differs from the one in this node's own settings")
 
 
@@ -79,7 +85,8 @@ class Node:
         if asked.task in WITH_SCHEMA and not self._trusting:
             _require_own_schema(asked, self._own, files)
         with discreetly(f"loading the task on node {self._place[0]}"):
-            return load_task(settings, files, self._place)
+            # Left to the server's count, two nodes could each take a folder of all the clients for their own.
+            return load_task(settings, files, self._place, self._trusting or self._own.clients is not None)
 
     def join(self, start: Message) -> Clients:
         index, count = self._place

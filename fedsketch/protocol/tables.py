@@ -16,6 +16,7 @@ from fedsketch.clipping import Clipper
 from fedsketch.clipping.batches import Batch, mapped, size_of, take
 from fedsketch.clipping.cohort import LocalTraining
 from fedsketch.errors import FedsketchError
+from fedsketch.privacy.draws import secret_draws
 from fedsketch.protocol.replica import Replica, learning_rate
 from fedsketch.protocol.task import Task
 from fedsketch.sketch.factored import FactoredSketch
@@ -47,8 +48,8 @@ class Tables:
             steps, size = settings.local_steps or 1, settings.local_batch_size
             self._training = LocalTraining(replica.model, task.loss, steps, size, settings.microbatch, not apart)
         if not self._plan.has_cohorts:  # data that cannot be read is refused before the first round
-            with discreetly("reading a client's data"):
-                for client in held:
+            for client in held:
+                with self._in_private("reading a client's data", client):
                     self._data_of(client)
 
     def of(self, clients: Sequence[int], members: int) -> Iterator[Tensor]:
@@ -73,14 +74,8 @@ class Tables:
         return data if plan.has_cohorts else self._data.setdefault(client, data)
 
     @contextlib.contextmanager
-    def _own_draws(self, client: int, step: int) -> Iterator[None]:
-        """Dropout gets a secret seed. With a known one, a further example would change the masks of the others."""
-        device = self._replica.device
-        seed = int.from_bytes(self._plan.source("dropout", client, step).key()[:8])
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            torch.default_generator.manual_seed(seed)
-            if device.type == "cuda":
-                torch.cuda.default_generators[device.index or 0].manual_seed(seed)
+    def _in_private(self, who: str, *purpose: object) -> Iterator[None]:
+        with discreetly(who), secret_draws(self._plan.source("draws", *purpose), self._replica.device):
             yield
 
     def _counts(self, norms: Tensor) -> Tensor:
@@ -111,7 +106,7 @@ class Tables:
 
     def _step(self, client: int, step: int, members: int) -> Tensor:
         replica, plan = self._replica, self._plan
-        with discreetly(f"client {client}"), self._own_draws(client, step):
+        with self._in_private(f"client {client}", client, step):
             data = self._data_of(client)
             batch = take(data, plan.sample(size_of(data), client, step).to(replica.device))
             if plan.clip_norm is None:
@@ -148,9 +143,12 @@ class Tables:
         assert settings.local_lr is not None
         sketch = FactoredSketch(replica.method.layout, replica.method.hash_seed(replica.round))
         data = ((kernels.derive(settings.seed, replica.round, client), self._data_of(client)) for client in clients)
-        blocks = self._training.tables(data, settings.local_lr, sketch)
-        with discreetly("local training"):
-            yield from map(self._clipped, blocks)
+        blocks, done = self._training.tables(data, settings.local_lr, sketch), 0
+        while done < len(clients):
+            with self._in_private("local training", clients[done], replica.round):
+                block = self._clipped(next(blocks))
+            done += len(block)
+            yield block
 
     def _clipped(self, tables: Tensor) -> Tensor:
         plan = self._plan

@@ -30,7 +30,7 @@ class Task:
     test_data: Batch | None = None  # the server's own, and public
     model: str = ""  # the name of the network, among those of the task
     redrawn_data: Callable[[int, int], Batch] | None = None  # by client and epoch, if examples change clients
-    client_name: Callable[[int], str] = str  # what a ledger calls the client: the same in every run on this data
+    client_name: Callable[[int], str] = lambda _: "unnamed"  # in a ledger: the same in every run on this data
     files: Mapping[str, bytes] = field(default_factory=dict)  # public files that a run stores beside its model
 
     def __post_init__(self) -> None:

@@ -41,7 +41,7 @@ def _mechanism(plan: Plan) -> str:
     if plan.local_steps > 1:
         steps = f"{plan.steps} steps, {plan.local_steps} to a round,"
     joins = f"every {plan.unit} was sampled independently with probability {plan.sample_rate:.4g}"
-    if plan.sample_rate == 1:
+    if plan.sample_rate == 1 or plan.cycle == 1:
         joins = f"every {plan.unit} was used"
     if plan.has_cohorts and plan.cycle:
         joins = f"one client in {plan.cycle} took its turn"
@@ -84,8 +84,8 @@ def privacy_statement(plan: Plan, train_size: int) -> list[str]:
         "other clients included.",
         _observers(plan),
         _mechanism(plan),
-        f"The number of {plan.unit}s, the test set and which clients were reachable are treated as public, and timing "
-        f"is not covered. Other runs on the same data, tuning included, spend more, and a person {several} is "
+        "The numbers of examples and clients, the test set and which clients were reachable are treated as public, and "
+        f"timing is not covered. Other runs on the same data, tuning included, spend more, and a person {several} is "
         "protected less.",
     ]
     if plan.delta * units >= 1:

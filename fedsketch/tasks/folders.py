@@ -88,14 +88,14 @@ class Roster(Generic[Source]):
         numbers = range(len(found))
         if settings.data_dir and not found:
             raise FedsketchError(f"{settings.data_dir} holds no client's data")
-        if settings.data_dir and len(found) != self.clients:
+        if settings.data_dir and (len(found) != self.clients or not request.may_hold_all):
             if request.node is None:
                 raise FedsketchError(f"clients is {self.clients}, but {settings.data_dir} holds {len(found)}")
             numbers = range(request.node[0], self.clients, request.node[1])
             if len(found) != len(numbers):
                 raise FedsketchError(
                     f"{settings.data_dir} holds {len(found)} clients, but must hold this node's {len(numbers)}, "
-                    f"or all {self.clients}"
+                    f"or all {self.clients} if its own settings give that number as clients"
                 )
         self._held = dict(zip(numbers, found, strict=True))
         count = count or (lambda source: size_of(read(source)))

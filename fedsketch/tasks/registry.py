@@ -23,7 +23,9 @@ OWN_FILES = (*WITH_SCHEMA, "text")
 _OPTIONAL = ("lora_rank", "test_data", "label", "client_column", "schema_file", "partition", "redraw_partition")
 
 
-def load_task(settings: Settings, files: Mapping[str, bytes] = {}, node: tuple[int, int] | None = None) -> Task:
+def load_task(
+    settings: Settings, files: Mapping[str, bytes] = {}, node: tuple[int, int] | None = None, may_hold_all: bool = True
+) -> Task:
     """The task that the settings name. A client process passes the server's `Task.files`, and its place."""
     if ":" not in settings.task and settings.task not in _LOADERS:
         raise FedsketchError(f"there is no task {settings.task}: use {', '.join(_LOADERS)}, or package.module:function")
@@ -31,7 +33,7 @@ def load_task(settings: Settings, files: Mapping[str, bytes] = {}, node: tuple[i
     for name in _OPTIONAL:
         if name not in takes and getattr(settings, name) != Settings.model_fields[name].default:
             raise FedsketchError(f"{spelled(name)} has no effect on task {settings.task}")
-    return import_module(f"fedsketch.tasks.{module}").load(Request(settings, files, node))
+    return import_module(f"fedsketch.tasks.{module}").load(Request(settings, files, node, may_hold_all))
 
 
 def without_clients(settings: Settings) -> Settings:

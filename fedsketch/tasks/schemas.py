@@ -52,7 +52,7 @@ def resolve(request: Request, kind: type[Schema], derive: Callable[[Path], dict[
     elif settings.schema_file and source.suffix.lower() == ".toml":
         values, where = _parsed(read_text(source), str(source)), str(source)
     else:
-        _refuse_private(source, request)
+        require_apart(source, settings.data_dir)
         values, where = derive(source), str(source)
     try:
         return kind(**values)
@@ -66,12 +66,11 @@ def test_path(request: Request) -> Path | None:
     """Where the test set is, if this process reads one."""
     if request.node or request.settings.test_data is None:
         return None
-    _refuse_private(request.settings.test_data, request)
+    require_apart(request.settings.test_data, request.settings.data_dir)
     return request.settings.test_data
 
 
-def _refuse_private(path: Path, request: Request) -> None:
-    data = request.settings.data_dir
+def require_apart(path: Path, data: Path | None) -> None:
     if data and (path.resolve().is_relative_to(data.resolve()) or data.resolve().is_relative_to(path.resolve())):
         raise FedsketchError(f"{path} is treated as public, so it must lie apart from the private data in {data}")
 

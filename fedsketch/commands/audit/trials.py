@@ -151,6 +151,8 @@ class Trials:
             counted = torch.cat([counted * math.sqrt(1 - plan.count_share**2), counted.new_tensor([-plan.count_share])])
         if joined or plan.cohorts_are_secret:
             yield "broadcasts", heard
+        elif plan.bands > 1:  # the other rounds of a cycle tell of its noise
+            yield "broadcasts", (heard[0], torch.zeros_like(heard[1]))
         if plan.noise == "server":
             yield "sum", (uploads.joined(self._steering.total), counted)
         if not joined:
