@@ -11,7 +11,7 @@ from fedsketch import __version__
 from fedsketch.errors import FedsketchError
 from fedsketch.protocol.settings import Settings, choices, is_switch, parse, read_file, spelled, unknown_setting
 
-_OF_EVALUATE = ("test_data", "data_dir", "device")
+_OF_EVALUATE = ("task", "test_data", "data_dir", "device")
 
 
 class Parser(argparse.ArgumentParser):

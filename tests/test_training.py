@@ -4,11 +4,15 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedsketch
+from fedsketch.cli import main
 
 
 def line(count):
     x = torch.randn(count, 4)
     return TensorDataset(x, x @ torch.tensor([[1.0], [-2], [0], [0.5]]))
+
+
+TEST = line(20)
 
 
 @pytest.mark.parametrize("settings", [{}, {"noise": "shared"}, {"privacy": False}], ids=str)
@@ -29,6 +33,18 @@ def test_train_changes_the_model_in_place_and_reports_the_users_metrics(tmp_path
     assert summary["metrics"]["epsilon"] == pytest.approx((model(x) - y).abs().mean().item(), abs=1e-5)
     assert summary["loss"] < 0.5
     assert summary["epsilon"] == (pytest.approx(3, rel=0.01) if settings.get("privacy", True) else None)
+
+
+def make():
+    return fedsketch.Task.from_datasets(nn.Linear(4, 1), [line(5)], nn.MSELoss(), TEST)
+
+
+def test_a_model_from_train_is_evaluated_on_a_named_task(tmp_path, capsys):
+    summary = fedsketch.train(nn.Linear(4, 1), [line(50)], nn.MSELoss(), test_dataset=TEST, rounds=2, out=tmp_path)
+    assert main(["evaluate", str(tmp_path)]) == 2
+    assert "name its task with --task" in capsys.readouterr().err
+    assert main(["evaluate", str(tmp_path), "--task", "tests.test_training:make"]) == 0
+    assert capsys.readouterr().out == f"loss {summary['loss']:.6g}\n"
 
 
 def test_train_needs_no_test_set_and_resumes(tmp_path):

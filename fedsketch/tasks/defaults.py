@@ -9,6 +9,7 @@ from fedsketch.privacy.correlated import MOST_BANDS
 from fedsketch.privacy.plan import Plan
 from fedsketch.protocol.settings import Settings, spelled
 from fedsketch.protocol.setup import cycle_of, expected_units
+from fedsketch.tasks.registry import OWN_FILES
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ _RECIPES = {
     ("fashion-mnist", "scatter"): _Recipe(293, 8192, 10.0, step=1.6, drift=0.0071),
     ("shakespeare", "cnn"): _Recipe(100, 512, None, step=1.0, drift=0.016, client_rounds=40),
 }
-_PRETRAINED = _Recipe(24, 32, 100.0, step=0.1, drift=0.05, client_rounds=24, momentum=0, evaluations=1)
+_PRETRAINED = _Recipe(24, 32, 100.0, step=0.13, drift=0.055, client_rounds=24, momentum=0, evaluations=1)
 _GENERIC = _Recipe(200, None, None, step=0.3, drift=0.06)
 _LARGEST_BATCH = 2048
 _HALF_BYTES_FROM = 100  # the compression from which values have 4 bits
@@ -136,7 +137,7 @@ def resolve(settings: Settings, train_size: int) -> Settings:
         eval_every=max(1, (settings.rounds or 1) // recipe.evaluations),
         momentum=recipe.momentum,
         bands=min(cycle_of(settings) or 1, MOST_BANDS) if correlated else None,
-        examples=train_size if settings.task in ("csv", "images", "text") else None,
+        examples=train_size if settings.task in OWN_FILES else None,
     )
 
 
