@@ -20,10 +20,11 @@ import torch
 
 from experiments.common import Row, machine, parser_for, write_csv
 from experiments.frontier_plot import plot
-from fedsketch import FedsketchError, Task, load_task
+from fedsketch import Task, load_task
 from fedsketch.engines.hub import Hub
 from fedsketch.engines.local import link_for
 from fedsketch.engines.preparation import prepare
+from fedsketch.errors import Diverged
 from fedsketch.protocol.scoring import mean_scores
 from fedsketch.protocol.settings import parse
 
@@ -113,9 +114,7 @@ class Runs:
                 outcome = hub.play_round()
                 assert outcome is not None
                 sent += outcome.upload + outcome.download
-        except FedsketchError as error:
-            if "lower the learning rate" not in str(error):
-                raise
+        except Diverged:
             return {"validation": 0.0, "test": 0.0, "bytes": sent}
         validation, test = (mean_scores(task, model)["accuracy"] for task in (job.task, tested))
         return {"validation": validation, "test": test, "bytes": sent}

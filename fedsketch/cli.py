@@ -28,13 +28,15 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
         else:
             metavar = "|".join(choices(name)) or None
             text += "" if field.default is None else f" (default: {field.default})"
-            parser.add_argument(flag, metavar=metavar, help=text)
+            parser.add_argument(flag, dest=name, metavar=metavar, help=text)
 
 
 def _flags(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> dict[str, Any]:
     namespace, unknown = parser.parse_known_args(argv)
     if unknown and getattr(namespace, "command", None) in ("ledger", "evaluate"):
         raise FedsketchError(f"fedsketch {namespace.command} takes no {unknown[0].partition('=')[0]!r}")
+    if unknown and not unknown[0].startswith("-"):
+        raise FedsketchError(f"{unknown[0]!r} follows no flag that takes a value; a switch is --name or --no-name")
     if unknown:
         raise unknown_setting(unknown[0].partition("=")[0])
     return {name: value for name, value in vars(namespace).items() if value is not None}

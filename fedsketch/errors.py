@@ -3,3 +3,10 @@
 
 class FedsketchError(ValueError):
     """A setting, model, file or message that fedsketch refuses. The text is one line that names the cause."""
+
+
+class Diverged(FedsketchError):
+    """Private: weights or gradients are no longer finite."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"{what}: lower the learning rate")

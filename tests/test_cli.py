@@ -9,11 +9,13 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
+from fedsketch import cli
 from fedsketch.cli import main
 from fedsketch.methods import METHODS
 from fedsketch.protocol import wire
 from fedsketch.protocol.settings import Settings, choices, parse, read_file, spelled
 from fedsketch.tasks import load_task, models
+from tests.clinics import write_table
 from tests.federation import federation, transcript
 
 
@@ -121,6 +123,26 @@ def test_the_compressibility_dashboard_is_opt_in_marked_and_changes_nothing(caps
     assert half == pytest.approx(0.5, abs=0.005)
 
 
+def test_every_flag_reaches_its_setting():
+    parser = cli.Parser()
+    cli.add_settings(parser)
+    assert vars(parser.parse_args([])).keys() == {*Settings.model_fields, "config"}
+
+
+def test_a_run_resumes_from_anywhere_with_its_own_schema(tmp_path, monkeypatch):
+    for name, seed in (("data/a.csv", 0), ("public.csv", 1), ("other.csv", 2)):
+        write_table(tmp_path / name, seed)
+    flags = ["run", "--task=csv", "--data-dir=data", "--schema=public.csv", "--label=ill", "--rounds=4"]
+    assert main([*flags, "--repeatable-noise", "--out=a"]) == 0
+    assert main([*flags, "--repeatable-noise", "--out=b", "--stop-after=2"]) == 0
+    assert main([*flags, "--out=data"]) == 2
+    Path("other.csv").replace("public.csv")
+    monkeypatch.chdir("a")
+    assert main(["run", "--resume", "--out=../b"]) == 0
+    for name in ("schema.toml", "model.safetensors"):
+        assert Path(name).read_bytes() == Path("../b", name).read_bytes()
+
+
 def test_patterns_keep_their_case_and_may_be_a_list():
     assert parse({"unsketched": ["*.Bias", " head.*"]}) == parse({"unsketched": "*.Bias, head.*"})
     assert parse({"unsketched": "*.Bias"}).unsketched == "*.Bias"
@@ -171,6 +193,8 @@ def test_a_flag_replaces_the_files_choice_of_noise():
         ("--quorum 6", "quorum = '6'"),
         ("--clip-quantile 0.5 --no-privacy", "only with privacy or a clip-norm"),
         ("--ledger absent.ledger", "no ledger at absent.ledger"),
+        ("--device gpu", "auto, cpu, cuda or cuda:N"),
+        ("--privacy false", "--name or --no-name"),
         ("--resume", "needs --out"),
         ("--resume --out absent", "holds no run"),
         ("--engine flower --compressibility", "needs the local engine"),

@@ -1,6 +1,7 @@
 """Nodes that are late, lost or wrong, and runs that are stopped, killed or out of disk."""
 
 import contextlib
+import dataclasses
 import errno
 import json
 import multiprocessing
@@ -194,10 +195,16 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):
     assert run(tmp_path, resume=True)["updates"] == 12 - 3  # rounds 4 to 6 are spent, and lost
 
 
-def test_a_diverged_run_goes_on_from_its_checkpoint_with_a_lower_rate(tmp_path):
-    with pytest.raises(FedsketchError, match="lower the learning rate"):
-        run(tmp_path, **RUN | {"lr": 1e38, "clip-norm": 1e3})
-    assert run(tmp_path, resume=True, lr=1e-4)["loss"] < 5
+@pytest.mark.parametrize("every", [1, 100])
+@pytest.mark.parametrize("lr", [50, 1e38])
+def test_a_diverged_run_goes_on_with_a_lower_rate(tmp_path, lr, every):
+    task = dataclasses.replace(toy_task(), loss=lambda model, batch: model(batch[0]).square().sum(1))
+    with pytest.raises(FedsketchError, match=r"lower the learning rate.*--resume --lr"):
+        local.run(
+            parse({"privacy": False, "method": "none", "lr": lr, "checkpoint-every": every, "out": tmp_path}), task
+        )
+    local.run(parse({"resume": True, "lr": 1e-3, "out": tmp_path}), task)
+    assert json.loads((tmp_path / "summary.json").read_text())["loss"] < 2
 
 
 def test_a_resume_that_could_misstate_epsilon_is_refused(tmp_path):

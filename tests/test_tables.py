@@ -88,6 +88,8 @@ def test_a_file_reads_like_the_clean_one(tmp_path, name):
         (CLEAN.replace("Bern,0", "Bern,2"), "line 3: '2' in column 'Ill'"),
         (CLEAN.replace("Zürich", '"Zürich').replace("Bern", 'Bern"'), "line 2: a quotation mark"),
         (CLEAN + "Total,3100,,1\n", "row of totals"),
+        ("id," + CLEAN.replace("\n", "\n,") + "\nAverage,2,1000,,1\n", "'Average' looks like a row of totals"),
+        (GERMAN.replace(";", "\t").replace("1,75", "1").replace("1200,5", "1.200"), "'1.200' may hold"),
         (CLEAN + CLEAN, "header is repeated"),
         (CLEAN.split("\n")[0], "holds no examples"),
     ],
@@ -100,6 +102,14 @@ def test_a_file_that_cannot_be_read_for_certain_is_refused_with_the_cause(tmp_pa
 def test_a_declared_decimal_mark_settles_a_doubt(tmp_path):
     task = load(tmp_path, GERMAN.replace("1000", "1.000"), 'decimal = ","\n' + SCHEMA)
     torch.testing.assert_close(task.client_data(0), EXPECTED)
+
+
+def test_an_empty_column_gets_a_warning_and_public_percentages_are_no_categories(tmp_path):
+    with pytest.warns(UserWarning, match="'Town' has no value in any row"):
+        load(tmp_path, CLEAN.replace("Zürich", "").replace("Bern", ""))
+    public = write(tmp_path / "public.csv", "share,ill\n1%,0\n2%,1\n")
+    with pytest.raises(FedsketchError, match="'1%' in column 'share' is not a plain number"):
+        fedsketch.load_task("csv", test_data=public, label="ill", clients=1, examples=1)
 
 
 def test_an_unknown_category_counts_as_missing_with_a_warning(tmp_path):

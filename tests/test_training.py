@@ -47,6 +47,16 @@ def test_a_model_from_train_is_evaluated_on_a_named_task(tmp_path, capsys):
     assert capsys.readouterr().out == f"loss {summary['loss']:.6g}\n"
 
 
+def test_a_metric_that_pairs_different_examples_is_refused_and_nan_inputs_are_logged(tmp_path, caplog):
+    x, y = line(30).tensors
+    data, test = TensorDataset(x * torch.nan, y[:, 0]), TensorDataset(x, y[:, 0])
+    with pytest.raises(fedsketch.FedsketchError, match=r"one for each example, not \(30, 30\)"):
+        fedsketch.train(
+            nn.Linear(4, 1), [data], nn.MSELoss(), test_dataset=test, metrics={"gap": torch.sub}, out=tmp_path
+        )
+    assert caplog.text.count("some examples add nothing") == 1
+
+
 def test_train_needs_no_test_set_and_resumes(tmp_path):
     model, data = nn.Linear(4, 1), {"north": line(50), "south": line(30)}
     before = model.weight.clone()

@@ -26,7 +26,7 @@ def evaluate(run_folder: Path, overrides: Mapping[str, Any]) -> dict[str, float]
         raise FedsketchError(f"{run_folder} was trained from Python: name its task with --task package.module:function")
     if settings.task in OWN_FILES:
         settings = without_clients(settings)
-    files = {path.name: path.read_bytes() for path in run_folder.glob(schemas.FILE)}
+    files = schemas.stored_in(run_folder)
     if settings.task in WITH_SCHEMA and not files:
         raise FedsketchError(f"{run_folder} has no {schemas.FILE}, which says how the model reads its inputs")
     task = load_task(settings, files)

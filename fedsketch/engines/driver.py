@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator
 
 from fedsketch.engines.hub import Hub, Link
 from fedsketch.engines.preparation import Job
-from fedsketch.errors import FedsketchError
+from fedsketch.errors import Diverged, FedsketchError
 from fedsketch.protocol import checkpoints
 from fedsketch.reports import folder
 
 _MOST_ABANDONED = 3  # in a row: each spends epsilon and gains nothing
 _CHECKPOINT_SHARE = 0.02  # of the time
+_BLOWN_UP = 10  # times the first weights' norm, in a run that went on to diverge
 
 
 @contextlib.contextmanager
@@ -36,17 +37,22 @@ def _stop_requests() -> Iterator[threading.Event]:
             signal.signal(number, handler)
 
 
+def _norm(job: Job) -> float:
+    return float(job.server.replica.weights.norm())
+
+
 class _Run:
     def __init__(self, job: Job, hub: Hub, totals: dict) -> None:
         from fedsketch.reports.report import Report  # clients do without TensorBoard
 
         self._job, self._hub, self._server = job, hub, job.server
         self.report = Report(job.server, job.task, job.out, totals)
-        self._checkpoint_due = 0.0
+        self._checkpoint_due, self.saved_norm = 0.0, _norm(job)
 
     def checkpoint(self) -> None:
         began = time.monotonic()
         checkpoints.save(self._job.out, self._server, self.report.totals())
+        self.saved_norm = _norm(self._job)
         self._checkpoint_due = time.monotonic() + max(0.1, (time.monotonic() - began) / _CHECKPOINT_SHARE)
 
     def play(self, last: int, stop: threading.Event, goes_on: Callable[[], bool]) -> None:
@@ -63,10 +69,11 @@ class _Run:
             if outcome:
                 abandoned = abandoned + 1 if outcome.abandoned else 0
             if outcome and abandoned == _MOST_ABANDONED:
+                if self._server.dropped["non_finite"]:
+                    raise Diverged("the clients' tables are not finite")
                 self.checkpoint()
-                advice = "Tables were not finite: lower the learning rate. " * bool(self._server.dropped["non_finite"])
                 raise FedsketchError(
-                    f"{abandoned} rounds in a row were abandoned: {outcome.abandoned}. {advice}{self.how_to_go_on}"
+                    f"{abandoned} rounds in a row were abandoned: {outcome.abandoned}. {self.how_to_go_on}"
                 )
             if replica.round % every == 0 if every else time.monotonic() >= self._checkpoint_due:
                 self.checkpoint()
@@ -76,6 +83,15 @@ class _Run:
     @property
     def how_to_go_on(self) -> str:
         return f"The run in {self._job.out} goes on with --resume"
+
+
+def _say_where_it_stands(job: Job) -> None:
+    replica = job.server.replica
+    lost = replica.round - replica.applied
+    print(
+        f"Resuming after round {replica.round}" + f"; {lost} of those are spent and left no update" * bool(lost),
+        file=sys.stderr,
+    )
 
 
 def drive(job: Job, link: Link, goes_on: Callable[[], bool] = lambda: True) -> None:
@@ -95,13 +111,19 @@ def drive(job: Job, link: Link, goes_on: Callable[[], bool] = lambda: True) -> N
             if not job.resumes:
                 folder.require_free(out)
                 checkpoints.begin_journal(out, server.setup)
+            first_norm, totals = _norm(job), checkpoints.restore(out, server)
             folder.describe(out, settings, job.task.files)
-            totals = checkpoints.restore(out, server)
             if job.resumes:
+                _say_where_it_stands(job)
                 hub.muster(everyone=True)
             run, stop = _Run(job, hub, totals), stack.enter_context(_stop_requests())
-            with contextlib.closing(run.report):
-                run.play(min(settings.stop_after or rounds, rounds), stop, goes_on)
+            try:
+                with contextlib.closing(run.report):
+                    run.play(min(settings.stop_after or rounds, rounds), stop, goes_on)
+            except Diverged as error:
+                if not run.saved_norm <= _BLOWN_UP * (first_norm + 1):
+                    (out / checkpoints.CHECKPOINT).replace(out / f"diverged-{checkpoints.CHECKPOINT}")
+                raise FedsketchError(f"{error}, or scale the data. {run.how_to_go_on} --lr") from None
             if server.replica.round == rounds:
                 run.report.finish(hub.kernels)
                 (out / checkpoints.CHECKPOINT).unlink(missing_ok=True)

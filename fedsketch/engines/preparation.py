@@ -13,7 +13,7 @@ from fedsketch.protocol.setup import Setup, make_plan
 from fedsketch.protocol.tables import Tables
 from fedsketch.protocol.task import Task
 from fedsketch.reports import folder
-from fedsketch.tasks import load_task, resolve, with_learning_rate
+from fedsketch.tasks import load_task, resolve, schemas, with_learning_rate
 
 # None of these enters the privacy plan.
 _MAY_CHANGE = {
@@ -59,11 +59,16 @@ def prepare(settings: Settings, engine: str, task: Task | None = None) -> Job:
     if settings.compressibility and engine != "local":
         raise FedsketchError("compressibility reads every client's examples, so it needs the local engine")
     device = pick_device(settings.device)
-    task = task or load_task(settings)
+    paths = {name: getattr(settings, name) for name in ("data_dir", "test_data", "schema_file")}
+    absolute = {name: path.absolute() for name, path in paths.items() if path}  # so that a run resumes from anywhere
+    if settings.out and settings.data_dir and settings.out.resolve() == settings.data_dir.resolve():
+        raise FedsketchError(f"results are public, so --out must lie apart from the data in {settings.data_dir}")
+    # A resumed model must go on reading its inputs as it has learned to.
+    task = task or load_task(settings, schemas.stored_in(settings.out) if stored and settings.out else {})
     if settings.clients not in (None, task.clients):
         raise FedsketchError(f"the task has {task.clients} clients, not {settings.clients}")
     if stored is None:
-        named = settings.model_copy(update={"clients": task.clients, "model": task.model or None})
+        named = settings.model_copy(update={"clients": task.clients, "model": task.model or None, **absolute})
         settings = resolve(named, task.train_size)
         plan = make_plan(settings, task.train_size)
     server = Server(stored or Setup(with_learning_rate(settings, plan), plan), task, device)

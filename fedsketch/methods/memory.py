@@ -11,7 +11,7 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
-from fedsketch.errors import FedsketchError
+from fedsketch.errors import Diverged
 from fedsketch.methods import sparse
 from fedsketch.methods.base import Method, Tensors, flatten, with_momentum
 
@@ -25,7 +25,7 @@ class Memory(Method):
         if "error" not in state:
             state["error"] = torch.zeros_like(velocity)
         if not state["error"].add_(velocity).sum().isfinite():  # a top-k or a sign would hide it
-            raise FedsketchError("a gradient is not finite: lower the learning rate")
+            raise Diverged("a gradient is not finite")
         return state["error"][: self.size]
 
     def take_whole(self, state: Tensors) -> Tensors:

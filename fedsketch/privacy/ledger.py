@@ -85,10 +85,14 @@ class Ledger:
             path.touch(exist_ok=False)
         except OSError as error:
             raise FedsketchError(f"cannot make a new ledger at {path}: {error.strerror}") from None
-        with contextlib.closing(sqlite3.connect(path)) as db:
-            db.executescript(f"BEGIN; PRAGMA application_id={_APPLICATION}; PRAGMA user_version={FORMAT}; {_TABLES}")
-            db.execute("INSERT INTO terms VALUES (?, ?, ?, ?, NULL)", tuple(vars(terms).values()))
-            db.commit()
+        try:
+            with contextlib.closing(sqlite3.connect(path)) as db:
+                db.executescript(f"BEGIN; PRAGMA application_id={_APPLICATION}; PRAGMA user_version={FORMAT};{_TABLES}")
+                db.execute("INSERT INTO terms VALUES (?, ?, ?, ?, NULL)", tuple(vars(terms).values()))
+                db.commit()
+        except sqlite3.Error as error:
+            path.unlink()
+            raise FedsketchError(f"cannot make a new ledger at {path}: {error}") from None
         return cls(path)
 
     @contextlib.contextmanager

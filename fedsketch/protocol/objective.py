@@ -104,7 +104,8 @@ class Objective:
         scores = {}
         for name, metric in self._metrics.items():
             values = torch.as_tensor(metric(outputs, targets)).float()
-            if values.dim() and len(values) != len(targets):
+            crossed = values.shape == (len(targets),) * 2 != getattr(outputs, "shape", values.shape)  # by broadcasting
+            if crossed or (values.dim() and len(values) != len(targets)):
                 raise FedsketchError(
                     f"metric {name!r} must give one number, or one for each example, not {tuple(values.shape)}"
                 )

@@ -80,7 +80,12 @@ class Replica:
     def method_at(self, compression: float) -> Method:
         if compression not in self._methods:
             options = _options(self.settings, self.parameters, self.setup.in_cells(compression, len(self.weights)))
-            self._methods[compression] = METHODS[self.settings.method](self.model, options)
+            try:
+                self._methods[compression] = METHODS[self.settings.method](self.model, options)
+            except FedsketchError as error:
+                if options.compression == compression:
+                    raise
+                raise FedsketchError(f"{error}, in cells; {compression:g} was asked for in bytes") from None
         return self._methods[compression]
 
     @property

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fedsketch.errors import FedsketchError
+from fedsketch.errors import Diverged, FedsketchError
 from fedsketch.methods import sparse
 from fedsketch.methods.base import Tensors
 from fedsketch.privacy.secure_sum import Abandoned, Summer
@@ -199,7 +199,7 @@ class Server:
         self._updates.append(update.encode())
         replica.apply(update)
         if not replica.weights.sum().isfinite():
-            raise FedsketchError(f"training diverged in round {round + 1}: lower the learning rate")
+            raise Diverged(f"training diverged in round {round + 1}")
         outcome.figures = self.steering.observe(self._total, self._multiplier)
         # A sampled client keeps nothing, so it must fetch the weights.
         outcome.download += replica.weights.nbytes if self._plan.has_cohorts else len(self._updates[-1])

@@ -1,6 +1,7 @@
 """Every setting, defined once. Flags, TOML files and Flower's run config all come through `parse`."""
 
 import difflib
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -92,7 +93,7 @@ class Settings(pydantic.BaseModel):
     seed: int = Field(0, ge=0, lt=2**32, description="seeds the model, partition and hashes, never the noise")
 
     engine: Literal["local", "flower", "mpi"] | None = Field(None, description="what moves the messages")
-    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="auto, cpu, cuda or cuda:N")
+    device: str = Field("auto", description="auto, cpu, cuda or cuda:N")
     microbatch: int | None = Field(None, ge=1, description="the most examples in one pass")
     eval_every: int | None = Field(None, ge=1, description="rounds between evaluations")
     compressibility: bool = Field(False, description="chart how compressible gradients are; NOT private")
@@ -119,6 +120,8 @@ class Settings(pydantic.BaseModel):
             if not isinstance(patterns, list) or not all(isinstance(p, str) and p.strip() for p in patterns):
                 raise ValueError("input should be names or patterns, separated by commas")
             return ",".join(pattern.strip() for pattern in patterns) or None
+        if name == "device" and not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(value).strip().lower()):
+            raise ValueError("input should be auto, cpu, cuda or cuda:N")
         if name == "bits" and isinstance(value, str) and value.strip().isdecimal():
             return int(value)
         if not isinstance(value, str):

@@ -41,7 +41,7 @@ class Tables:
         self._replica, self._task, self._plan = replica, task, replica.setup.plan
         self.gain = 1.0
         self._data: dict[int, Batch] = {}
-        self._epoch = 0
+        self._epoch, self._warned = 0, False
         self._clippers: dict[float, Clipper] = {}
         settings = replica.settings
         if self._plan.unit == "client":
@@ -78,6 +78,12 @@ class Tables:
         with discreetly(who), secret_draws(self._plan.source("draws", *purpose), self._replica.device):
             yield
 
+    def _watch(self, norms: Tensor) -> None:
+        """In this process's log alone."""
+        if not self._warned and not norms.isfinite().all():
+            self._warned, unit = True, self._plan.unit
+            logging.getLogger(__name__).warning("some %ss add nothing, as their loss or gradient is not finite", unit)
+
     def _counts(self, norms: Tensor) -> Tensor:
         """Up for a unit that was left whole, and down for one that was clipped. A client with no data sends zero."""
         plan = self._plan
@@ -113,6 +119,7 @@ class Tables:
                 return replica.method.sketch(replica.gradient(self._task.loss, [batch]), replica.round)
             clipped = self.clipper(batch, replica.method.hash_seed(replica.round))
             table = clipped.table
+            self._watch(clipped.norms)
             if plan.count_share:
                 table = torch.cat([table, self._counts(clipped.norms).sum(0, keepdim=True)])
             return plan.leave_client(table, client, step, members)
@@ -155,6 +162,7 @@ class Tables:
         if plan.clip_norm is None:
             return tables
         norms = torch.linalg.vector_norm(tables, dim=1, dtype=torch.float64) * self.gain
+        self._watch(norms)
         scales = (plan.table_bound / norms).clamp_(max=1).mul_(self.gain).to(tables.dtype)
         tables.mul_(scales[:, None]).index_fill_(0, (~norms.isfinite()).nonzero()[:, 0], 0)
         return torch.cat([tables, self._counts(norms)[:, None].to(tables.dtype)], 1) if plan.count_share else tables

@@ -36,6 +36,10 @@ def files_of(schema: Strict) -> dict[str, bytes]:
     return {FILE: tomli_w.dumps({"format": FORMAT, **schema.model_dump(exclude_none=True)}).encode()}
 
 
+def stored_in(run: Path) -> dict[str, bytes]:
+    return {path.name: path.read_bytes() for path in run.glob(FILE)}
+
+
 def resolve(request: Request, kind: type[Schema], derive: Callable[[Path], dict[str, Any]]) -> Schema:
     """The stored schema, else the declared one, else one that `derive` finds in public examples."""
     settings = request.settings

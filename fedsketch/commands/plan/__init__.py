@@ -78,7 +78,7 @@ def _privacy(plan: Plan, facts: dict[str, Any]) -> Iterator[str]:
         "a server that follows the protocol": plan.epsilon_against_server(),
         "a server that breaks it": plan.epsilon_against_cheating_server(),
     }.items():
-        yield f"  {'none' if epsilon is None else rounded_up(epsilon):<10}against {observer}"
+        yield f"  {'unbounded' if epsilon is None else rounded_up(epsilon):<10}against {observer}"
 
 
 def _bytes(plan: Plan, facts: dict[str, Any]) -> Iterator[str]:

@@ -53,7 +53,7 @@ class Numbers:
         if self._mark not in values:
             self._contrary = line, cell
         elif len(set(values.values())) > 1:
-            if self._declared is None and self._mark not in cell:
+            if self._declared is None and (self._mark not in cell or self._sheet.delimiter not in ",;"):
                 raise self._unclear(line, cell, "")
             self._assumed = line, cell
         if self._assumed and self._contrary:

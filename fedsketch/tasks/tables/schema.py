@@ -18,6 +18,8 @@ from fedsketch.tasks.tables.sheets import Sheet, read_sheets
 _MOST_CATEGORIES = 100
 _MOST_NUMBERED_CLASSES = 20
 _TOTALS = frozenset(["total", "totals", "grand total", "subtotal", "sum", "summe", "gesamt", "totaal", "totale"])
+_AVERAGES = frozenset(["average", "mean", "mittelwert", "moyenne"])  # in public rows these may be categories
+_UNITS = "%$€£¥ \u00a0"
 
 
 class Column(Strict):
@@ -72,11 +74,12 @@ class Schema(Strict):
         return {name: column for name, column in self.columns.items() if key(name) != key(self.label)}
 
 
-def data_rows(sheet: Sheet, categories: frozenset[str] = frozenset()) -> Iterator[tuple[int, list[str]]]:
+def data_rows(sheet: Sheet, categories: frozenset[str] | None = None) -> Iterator[tuple[int, list[str]]]:
     """A spreadsheet's row of totals is no example, and would carry every other row's values."""
+    words = _TOTALS if categories is None else (_TOTALS | _AVERAGES) - categories
     for line, cells in sheet.rows():
-        if (first := category(cells[0])).rstrip(":") in _TOTALS and first not in categories:
-            raise sheet.error(line, f"{cells[0]!r} looks like a row of totals: remove it")
+        if category(first := next(filter(None, cells), "")).rstrip(":") in words:
+            raise sheet.error(line, f"{first!r} looks like a row of totals: remove it")
         yield line, cells
 
 
@@ -87,9 +90,9 @@ def derive(path: Path, settings: Settings) -> dict[str, Any]:
     sheets = [(sheet, list(data_rows(sheet))) for sheet in read_sheets(path, [settings.label])]
     if not any(rows for _, rows in sheets):
         raise FedsketchError(f"{path} holds no rows")
-    # Semicolons suggest decimal commas, but some programs write them with points.
+    # Semicolons suggest decimal commas, but some programs write them with points; tabs suggest nothing.
     marks = {
-        "".join(readings(cell)) for sheet, rows in sheets if sheet.delimiter == ";" for _, row in rows for cell in row
+        "".join(readings(cell)) for sheet, rows in sheets if sheet.delimiter != "," for _, row in rows for cell in row
     }
     decimal = "." if "." in marks and "," not in marks else None
     readers = [Numbers(sheet, decimal) for sheet, _ in sheets]
@@ -111,7 +114,7 @@ def _described(path: Path, name: str, cells: list[tuple[Numbers, int, str]], is_
     advice = "remove the column from this file, or write a schema"
     if not cells:
         raise FedsketchError(f"column {name!r} of {path} is empty: {advice}")
-    if 2 * sum(bool(readings(cell)) for *_, cell in cells) > len(cells):
+    if 2 * sum(bool(readings(cell.strip(_UNITS))) for *_, cell in cells) > len(cells):
         values = [numbers.read(line, name, cell) or 0.0 for numbers, line, cell in cells]
         if is_label and all(x.is_integer() for x in values) and len(set(values)) <= _MOST_NUMBERED_CLASSES:
             return {"categories": [str(int(x)) for x in sorted(set(values))]}

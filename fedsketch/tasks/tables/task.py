@@ -108,4 +108,6 @@ def _block(
         raise sheet.error(*unknown[0])
     if unknown:
         warnings.warn(f"{sheet.error(*unknown[0])}; {len(unknown)} such cells count as missing", stacklevel=1)
+    elif rows and not is_label and all(cells[place].lower() in MISSING for _, cells in rows):
+        warnings.warn(f"{sheet.error(rows[0][0], f'column {name!r} has no value in any row')}", stacklevel=1)
     return block
