@@ -136,8 +136,13 @@ def _points(runs: Runs, preset: Preset, epsilons: Sequence[float]) -> Iterator[R
     ):
         settings: Settings = {"rounds": preset.rounds, "batch_size": preset.batch_size, "epsilon": float(epsilon)}
         settings |= SERIES[series] | {"partition": partition, "seed": 0} | ({"compression": ratio} if ratio else {})
-        # A sum of linear sketches is the same whoever holds the examples, so only the other methods are tuned twice.
-        tuned = settings | ({"partition": "iid"} if series.startswith(("fresh", "fetchsgd", "true-topk")) else {})
+        # Sums of linear sketches do not depend on who holds the examples, unless 4 bits cut into a client's table.
+        linear = (
+            series in ("fetchsgd", "true-topk")
+            or series.startswith("fresh,")
+            or (series == "fresh" and (ratio or 1) < 100)
+        )
+        tuned = settings | ({"partition": "iid"} if linear else {})
         first = powers.get((series, ratio))
         power = powers[series, ratio] = best_power(
             lambda power, tuned=tuned: runs.result(tuned | {"lr": 2.0**power})["validation"],  # type: ignore[misc]

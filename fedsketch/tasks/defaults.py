@@ -35,11 +35,11 @@ _RECIPES = {
     ("fashion-mnist", "scatter"): _Recipe(293, 8192, 10.0, step=1.6, drift=0.0071),
     ("shakespeare", "cnn"): _Recipe(100, 512, None, step=1.0, drift=0.016, client_rounds=40),
 }
-_PRETRAINED = _Recipe(24, 32, 100.0, step=0.13, drift=0.055, client_rounds=24, momentum=0, evaluations=1)
+_PRETRAINED = _Recipe(24, 32, 100.0, step=0.26, drift=0.0563, client_rounds=24, momentum=0, evaluations=1)
 _GENERIC = _Recipe(200, None, None, step=0.3, drift=0.06)
 _LARGEST_BATCH = 2048
 _HALF_BYTES_FROM = 100  # the compression from which values have 4 bits
-_MANY_ROWS = (24, 160)
+_MANY_ROWS = (12, 160)
 _SMALLEST_COHORT, _COHORT_SHARE = 100, 0.05
 # Factors on the learning rate, with clipping and without. Methods that clear momentum need more, and those that
 # apply a late or noisy error need less.
