@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from torch import nn
 
 from fedsketch import cli
@@ -54,6 +55,9 @@ def test_a_default_run_meets_its_figures_and_stores_everything(device, capsys):
                      "bytes/upload": "upload_bytes", "bytes/download": "download_bytes"}.items():  # fmt: skip
         assert last[tag].value == pytest.approx(result[key])
     assert {"seconds/clients", "seconds/server", "seconds/evaluation"} <= last.keys()
+    (start,) = [text for tag, text in events.PluginTagToContent("hparams").items() if "session_start" in tag]
+    assert HParamsPluginData.FromString(start).session_start_info.hparams["epsilon"].number_value == 3
+    assert b"test/accuracy" in events.Tensors("custom_scalars__config__")[0].tensor_proto.string_val[0]
 
 
 def test_stored_settings_repeat_the_run_only_with_repeatable_noise():

@@ -93,7 +93,7 @@ class Doubled(torch.autograd.Function):
 MODELS = {
     "mlp": (lambda: models.mlp(40, 64), vectors, True),
     "wide": (lambda: models.mlp(300, 256), lambda n: torch.randn(n, 3, 100), True),
-    "cnn": (lambda: models.cnn(3, 5, 16), lambda n: torch.randn(n, 1, 28, 28), True),
+    "cnn": (lambda: models.cnn(), lambda n: torch.randn(n, 1, 28, 28), True),
     "grouped": (
         lambda: nn.Sequential(
             nn.Conv2d(2, 4, 3, padding="same", groups=2, bias=False),
@@ -299,7 +299,7 @@ def test_other_precisions(dtype, tolerance):
 
 
 def test_runs_on_each_device(device):
-    model, clients = models.cnn(3, 5, 16), cohort(MODELS["cnn"][1], [5, 5, 1, 0])
+    model, clients = models.cnn(), cohort(MODELS["cnn"][1], [5, 5, 1, 0])
     sketch = sketch_of(model, 2)
     expected = oracle(model, clients, 3, 2, sketch)
     clients = [(seed, mapped(data, lambda x: x.to(device))) for seed, data in clients]

@@ -210,7 +210,9 @@ def test_each_local_step_has_its_own_noise_and_epsilon_counts_them_all(monkeypat
     assert (
         accounting.epsilon(plan.noise_multiplier, 144 / 1437, 5, 1e-5) == plan.epsilon() == pytest.approx(3, rel=0.01)
     )
-    monkeypatch.setattr(Clipper, "__call__", lambda *_: types.SimpleNamespace(table=torch.zeros(19210)))
+    monkeypatch.setattr(
+        Clipper, "__call__", lambda *_: types.SimpleNamespace(table=torch.zeros(19210), norms=torch.ones(1))
+    )
     assert_deviation(tables_in(ask(server, clients)), 5**0.5 * plan.noise_multiplier * plan.clip_norm)
 
 

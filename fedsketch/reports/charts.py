@@ -37,7 +37,7 @@ class Charts:
         }
         self._events.add_custom_scalars(layout)
         # TensorBoard takes its columns from one run, so all list the same. `add_hparams` would make a second run.
-        values = settings.as_mapping()
+        values = settings.as_mapping() | {"compression": str(settings.compression or 1)}  # it may be `auto`
         for summary in hparams({name: values.get(name, 0) for name in _HYPERPARAMETERS}, dict.fromkeys(_COMPARED))[:2]:
             self._events._get_file_writer().add_summary(summary)
 
