@@ -231,11 +231,11 @@ def _killed_again_and_again(folder):
     """Runs in a process of its own, so that it can fork cheaply. Every draw of noise is logged before it is used."""
     from fedsketch.kernels import noise
 
-    values = {"rounds": 150, "batch-size": 15, "compression": 2, "epsilon": 3, "device": "cpu", "resume": True}
+    values = {"rounds": 400, "batch-size": 15, "compression": 2, "epsilon": 3, "device": "cpu", "resume": True}
     out, noised, moments = folder / "out", noise.noised, random.Random(0)
     torch.set_num_threads(1)
     run(folder / "warm-up", **values | {"rounds": 2})
-    accounting.calibrate(3, 0.5, 150, 1e-5)
+    accounting.calibrate(3, 0.5, 400, 1e-5)
 
     def logged(table, deviation, key):
         with (folder / "draws").open("a") as log:
@@ -269,6 +269,6 @@ def test_after_twenty_kills_the_run_finishes_within_its_epsilon_and_no_noise_rep
     assert process.exitcode == 0
     keys, rounds = zip(*(line.split() for line in Path(tmp_path / "draws").read_text().splitlines()), strict=True)
     summary = json.loads((tmp_path / "out" / "summary.json").read_text())
-    assert len(set(keys)) == len(set(rounds)) == len(keys) <= 150  # each under a round that was already journalled
-    assert 100 <= summary["updates"] < len(keys)
+    assert len(set(keys)) == len(set(rounds)) == len(keys) <= 400  # each under a round that was already journalled
+    assert 300 <= summary["updates"] < len(keys)
     assert accounting.epsilon(summary["noise_multiplier"], 0.5, len(keys), 1e-5) <= summary["epsilon"] <= 3
