@@ -151,7 +151,7 @@ class Ledger:
             db.execute("UPDATE terms SET renyi_order = ?", (order,))
             db.execute(
                 "INSERT INTO releases VALUES (?, ?, ?, datetime('now')) "
-                "ON CONFLICT DO UPDATE SET steps = steps + excluded.steps, last = excluded.last",
+                "ON CONFLICT (multiplier, rate) DO UPDATE SET steps = steps + excluded.steps, last = excluded.last",
                 (release.multiplier, release.rate, release.steps),
             )
         return True
