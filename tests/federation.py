@@ -1,5 +1,7 @@
 """A server and its clients, wired by hand so that tests can look at every message."""
 
+import dataclasses
+
 import torch
 from torch import nn
 
@@ -113,3 +115,13 @@ def tables_in(messages):
 def train(server, clients):
     play(server, LocalLink([clients]))
     return mean_scores(load_task(server.setup.settings), server.replica.model)["accuracy"]
+
+
+def with_data(task, client, data):
+    return dataclasses.replace(task, client_data=lambda c: data if c == client else task.client_data(c))
+
+
+def wide_task(clients):
+    """26,003 parameters, so that one table is a large sample of its noise."""
+    model = lambda: nn.Sequential(nn.Linear(12, 1625), nn.Tanh(), nn.Linear(1625, 3))  # noqa: E731
+    return dataclasses.replace(toy_task(clients=clients), build_model=model)
