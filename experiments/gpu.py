@@ -27,6 +27,7 @@ def main() -> None:
         ["experiments.sketch_scaling", f"--out={out}"],
         ["experiments.sketch_accuracy", f"--out={out}", *sys.argv[1:]],
         ["experiments.noise_speed", f"--out={out}"],
+        ["experiments.strict_speed", f"--out={out}", *sys.argv[1:]],
         ["experiments.layer_speed", f"--out={out}"],
         ["experiments.step_speed", f"--out={out}", "--architecture", "resnet18", "bert-base", "gpt2"],
     ]

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fedsketch import FedsketchError
 from fedsketch.clipping.batches import mapped, size_of, take
-from fedsketch.clipping.cohort import LocalTraining, training
+from fedsketch.clipping.cohort import LocalTraining, groups, training
 from fedsketch.clipping.cohort.job import Job
 from fedsketch.clipping.model import layout_of, trainable
 from fedsketch.sketch.factored import FactoredSketch
@@ -198,7 +198,7 @@ def assert_rows(found, expected, tolerance=1e-4):
 
 @pytest.fixture(autouse=True)
 def _pairs_go_together(monkeypatch):
-    monkeypatch.setattr(training, "_FEWEST", 2)
+    monkeypatch.setattr(groups, "_FEWEST", 2)
 
 
 @pytest.fixture
@@ -256,6 +256,24 @@ def test_a_row_depends_on_no_other_client(name, change):
     assert_rows(after[others], before[others], 0 if change == "values" else 1e-4)
 
 
+@pytest.mark.parametrize("batch_size", [16, None])
+@pytest.mark.parametrize("change", ["empty", "smaller", math.nan])
+def test_unstable_steps_magnify_nothing_of_another_client(batch_size, change, alone):
+    """At this rate one bit of rounding grows a thousandfold or more."""
+    model, clients = models.mlp(40, 64), cohort(vectors, [32] * 5)
+    local, sketch = LocalTraining(model, loss_fn, 40, batch_size, expected=4), sketch_of(model)
+
+    def others(clients):
+        return torch.cat(list(local.tables(clients, 8.0, sketch)))[1:]
+
+    before, (seed, (x, y)) = others(clients), clients[0]
+    assert not alone
+    first = {"empty": (x[:0], y[:0]), "smaller": (x[:9], y[:9])}.get(change) or (x * change, y)
+    assert_rows(others([(seed, first), *clients[1:]]), before, 1e-6)
+    nudged = others([(seed, (x * (1 + 2**-22), y)) for seed, (x, y) in clients])
+    assert (nudged - before).norm() > 1e-4 * before.norm()
+
+
 @pytest.mark.parametrize("token", [30, -1])
 def test_a_token_out_of_range_never_reads_another_clients_weights(token):
     model, clients = tied(), cohort(tokens, [2] * 3)
@@ -307,13 +325,13 @@ def test_runs_on_each_device(device):
 
 
 def test_microbatch_bounds_a_pass(monkeypatch, alone):
-    model, clients, passes, train = models.mlp(40, 64), cohort(vectors, [2] * 5 + [11]), [], training.Together.train
-    monkeypatch.setattr(training.Together, "train", lambda *args: passes.append(len(args[1])) or train(*args))
+    model, clients, passes, train = models.mlp(40, 64), cohort(vectors, [2] * 5 + [11]), [], groups.Together.train
+    monkeypatch.setattr(groups.Together, "train", lambda *args: passes.append(len(args[1])) or train(*args))
     sketch = sketch_of(model)
     expected, widths = oracle(model, clients, 2, None, sketch), []
     model.register_forward_pre_hook(lambda _, inputs: widths.append(len(inputs[0])))
     assert_rows(rows_of(LocalTraining(model, loss_fn, 2, None, microbatch=4), clients, sketch), expected)
-    assert max(passes) == 2 and max(widths) == 4 and len(alone) == 2
+    assert max(passes) == 2 and max(widths) == 4 and len(alone) == 1
 
 
 @pytest.mark.parametrize("size", [0, 6])

@@ -1,6 +1,6 @@
 """A batch is a tuple or a dict of tensors whose first axis runs over the examples."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,6 +22,18 @@ def size_of(batch: Batch) -> int:
     if any(isinstance(shape, str) or not shape or shape[0] != found[0][0] for shape in found):
         raise FedsketchError(f"a batch holds tensors with one row for each example, but this one holds {found}")
     return int(found[0][0])
+
+
+def telling_size(batch: Batch) -> int:
+    """A few examples, in a number that no other axis has. That leaves no doubt about which axis is the batch."""
+    lengths = {length for x in tensors_of(batch) for length in x.shape[1:]}
+    return next((n for n in (3, 5, 2) if n not in lengths), 7)
+
+
+def form_of(batch: Batch) -> Hashable:
+    """The names, shapes and types of an example's tensors."""
+    names = tuple(batch) if isinstance(batch, Mapping) else None
+    return names, *((x.shape[1:], x.dtype) for x in tensors_of(batch))
 
 
 def mapped(batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:

@@ -10,7 +10,8 @@ from fedsketch.clipping import modes
 from fedsketch.clipping.batches import Batch, LossFn, size_of
 from fedsketch.clipping.bounds import Bounds, MaxNorm
 from fedsketch.clipping.model import layout_of
-from fedsketch.clipping.runner import Pass, Runner
+from fedsketch.clipping.passes import Pass
+from fedsketch.clipping.runner import Runner
 from fedsketch.clipping.terms import Term
 from fedsketch.errors import FedsketchError
 from fedsketch.sketch.factored import FactoredSketch, Part

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 # A CPU microbatch may take this many bytes, or this many times the model's: each pass reads all the weights.
 _CPU_BUDGET, _CPU_BUDGET_IN_MODELS = 1 << 27, 3
+_FIXED_SHARES = 8  # of a GPU's memory, of which a pass of fixed size takes one
 
 
 class SavedBytes:
@@ -23,11 +24,16 @@ class SavedBytes:
     def total(self) -> int:
         return sum(self._saved.values())
 
-    def examples_that_fit(self, counted: int, values_held: int, device: torch.device) -> int:
-        """From a pass of `counted` examples, for each of which `values_held` more values are kept."""
-        if device.type == "cuda":
+    def examples_that_fit(self, counted: int, values_held: int, device: torch.device, fixed: bool = False) -> int:
+        """From a pass of `counted` examples, for each of which `values_held` more values are kept.
+
+        A `fixed` answer does not depend on what else lies in memory, as private data does.
+        """
+        if device.type != "cuda":
+            budget = max(_CPU_BUDGET, _CPU_BUDGET_IN_MODELS * sum(self._weights.values()))
+        elif fixed:
+            budget = torch.cuda.get_device_properties(device).total_memory // _FIXED_SHARES
+        else:
             cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
             budget = (torch.cuda.mem_get_info(device)[0] + cached) // 2
-        else:
-            budget = max(_CPU_BUDGET, _CPU_BUDGET_IN_MODELS * sum(self._weights.values()))
         return max(2, budget // (1 + 4 * values_held + self.total // counted))

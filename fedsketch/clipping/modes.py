@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedsketch.clipping.bounds import Bounds
 from fedsketch.clipping.grouping import Group
-from fedsketch.clipping.runner import Pass
+from fedsketch.clipping.passes import Pass
 from fedsketch.clipping.shared import merged
 from fedsketch.clipping.terms import Outer, Term
 from fedsketch.sketch.factored import Part
@@ -46,6 +46,11 @@ def settle(examples: Pass, mode: str, settled: Callable[[Part, Term], None], aga
         settled(part, merged(terms))
 
 
+def as_scale(exact: Tensor, dtype: torch.dtype) -> Tensor:
+    """A float64 scale in `dtype`. One that is denormal there becomes zero, since rounding could nearly double it."""
+    return exact.masked_fill(exact < torch.finfo(dtype).tiny, 0).to(dtype)
+
+
 def add_clipped(examples: Pass, table: Tensor, bounds: Bounds, mode: str) -> Tensor:
     """Adds the examples' clipped sum to `table`, and returns their norms before clipping."""
     members: defaultdict[tuple[int, float], list[tuple[slice, Term]]] = defaultdict(list)
@@ -68,13 +73,13 @@ def add_clipped(examples: Pass, table: Tensor, bounds: Bounds, mode: str) -> Ten
     norms = squares.sum(0).sqrt_().masked_fill_(~examples.losses.isfinite(), torch.nan)
     dropped = ~norms.isfinite()
     squares += len(table) * torch.finfo(torch.float32).tiny  # all that underflow can have hidden
-    scales = {
-        (layer, factor): (bounds.limits[layer] * squares[layer].rsqrt())
-        .clamp_(max=1)
-        .mul_(factor)
-        .masked_fill_(dropped, 0)
-        for layer, factor in measured
-    }
+    inverses = squares.double().rsqrt_()
+
+    def scale_of(layer: int, factor: float) -> Tensor:
+        exact = (bounds.limits[layer] * inverses[layer]).clamp_(max=1).mul_(factor).masked_fill_(dropped, 0)
+        return as_scale(exact, table.dtype)
+
+    scales = {key: scale_of(*key) for key in measured}
 
     if mode == "reweight":
         settle(examples, mode, lambda part, term: term.add_to(table[part.cells], scales[key_of(part)]))

@@ -32,7 +32,9 @@ class LocalLink:
 
 def link_for(job: Job) -> LocalLink:
     setup, device = job.server.setup, job.server.replica.device
-    return LocalLink([Clients(setup, job.task, range(job.task.clients), device, setup.settings.ledger)])
+    return LocalLink(
+        [Clients(setup, job.task, range(job.task.clients), device, setup.settings.ledger, runs_the_server=True)]
+    )
 
 
 def run(settings: Settings, task: Task | None = None) -> Job:

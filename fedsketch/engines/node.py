@@ -96,7 +96,15 @@ class Node:
         device = pick_device(
             (self._own if "device" in self._own.model_fields_set else setup.settings).device, self._local_rank
         )
-        self.clients = Clients(setup, task, range(index, setup.plan.clients, count), device, self._own.ledger)
+        self.clients = Clients(
+            setup,
+            task,
+            range(index, setup.plan.clients, count),
+            device,
+            self._own.ledger,
+            self._trusting,
+            self._own.microbatch,
+        )
         rest = {name: x for name, x in start.tensors.items() if not name.startswith("replica.")}
         self.introduction = Message(Kind.START, 0, rest).encode()
         return self.clients

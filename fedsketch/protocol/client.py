@@ -17,7 +17,7 @@ from fedsketch.protocol.accounts import Accounts
 from fedsketch.protocol.quantising import quantise
 from fedsketch.protocol.replica import Replica
 from fedsketch.protocol.setup import Setup
-from fedsketch.protocol.tables import Tables
+from fedsketch.protocol.tables import Operator, Tables
 from fedsketch.protocol.task import Task
 from fedsketch.protocol.wire import Kind, Message
 
@@ -40,11 +40,20 @@ class Clients:
     _memory: defaultdict[int, Tensors]  # what the method keeps for each client
     _members: dict[int, Tensors]  # each client's secrets in the round's secure sum
 
-    def __init__(self, setup: Setup, task: Task, held: range, device: torch.device, ledger: Path | None = None) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        task: Task,
+        held: range,
+        device: torch.device,
+        ledger: Path | None = None,
+        runs_the_server: bool = False,
+        microbatch: int | None = None,
+    ) -> None:
         self.setup, self.held, self._plan = setup, held, setup.plan
         self._accounts = Accounts(ledger, setup.plan, held, task.client_name) if ledger else None
         self.replica = Replica(setup, task, device)
-        self.tables = Tables(self.replica, task, held, apart=ledger is not None)
+        self.tables = Tables(self.replica, task, held, Operator(ledger is not None, runs_the_server, microbatch))
         self.restore(None)
 
     def handle(self, data: bytes) -> Iterator[bytes]:

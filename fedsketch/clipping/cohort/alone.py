@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from fedsketch.clipping.batches import losses_of, size_of, take
-from fedsketch.clipping.cohort.isolation import isolated
 from fedsketch.clipping.cohort.job import Client, Job
+from fedsketch.clipping.isolation import isolated
 from fedsketch.clipping.model import trainable
 from fedsketch.kernels.reference import wide
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from fedsketch.clipping.batches import losses_of, size_of, take, tensors_of
-from fedsketch.clipping.cohort.isolation import isolated
 from fedsketch.clipping.cohort.job import Client, Job
 from fedsketch.clipping.cohort.step import NeedsDense, Step, Weights
 from fedsketch.clipping.cohort.weights import Dense, LowRank
+from fedsketch.clipping.isolation import isolated
 from fedsketch.clipping.memory import SavedBytes
 from fedsketch.clipping.model import trainable
 from fedsketch.clipping.parts import Unbatchable

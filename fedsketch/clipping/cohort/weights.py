@@ -29,6 +29,9 @@ class Dense:
     def is_finite(self) -> bool:
         return bool(self._total.sum().isfinite())
 
+    def tensors(self) -> list[Tensor]:
+        return [self._total]
+
     def sketch(self, part: Part, clients: slice, scale: float, out: Tensor) -> None:
         torch.mul(part.sketch(self._total[clients]), scale, out=out)
 
@@ -55,6 +58,9 @@ class LowRank:
 
     def _used(self) -> list[tuple[Tensor, Tensor]]:
         return [(each.left, each.right) for each in self._factors if each.left is not None]
+
+    def tensors(self) -> list[Tensor]:
+        return [factor for pair in self._used() for factor in pair]
 
     def end_step(self) -> None:
         self._factors = [each for each in self._factors if each.left is not None]

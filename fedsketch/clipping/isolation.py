@@ -1,4 +1,4 @@
-"""Keeps what one client does to a model from reaching the next."""
+"""Keeps what one client or example does to a model from reaching the next."""
 
 import contextlib
 import copy
@@ -18,8 +18,8 @@ def _same(now: Any, before: Any) -> bool:
 
 
 @contextlib.contextmanager
-def isolated(model: nn.Module, seed: int) -> Iterator[Callable[[], bool]]:
-    """Inside, the weights are copies and torch's random draws follow `seed`. A change of a buffer is refused.
+def restored(model: nn.Module) -> Iterator[Callable[[], bool]]:
+    """Inside, the trainable weights are copies. A change of a buffer is undone and refused.
 
     The modules' other attributes are put back, with the lists and dicts among them. What is yielded tells whether
     any has changed.
@@ -29,23 +29,29 @@ def isolated(model: nn.Module, seed: int) -> Iterator[Callable[[], bool]]:
     containers = [(x, copy.copy(x) if x else ()) for x in (*owners, *values) if isinstance(x, dict | list)]
     loose = [(x, x._version) for x in values if isinstance(x, Tensor)]
     tensors = [(x, x.data) for x in (*(p for p in model.parameters() if p.requires_grad), *(x for x, _ in loose))]
-    device = tensors[0][0].device
 
     def altered() -> list[tuple[Any, Any]]:
         return [(now, before) for now, before in containers if (now or before) and not _same(now, before)]
 
-    with checks.same_draws(device), torch.enable_grad():
+    try:
+        for x, data in tensors:
+            x.data = data.clone()
+        with torch.enable_grad(), checks.refusing_changes(model):
+            yield lambda: bool(altered()) or any(x._version != version for x, version in loose)
+    finally:
+        for x, data in tensors:
+            x.data = data
+        for now, before in altered():
+            now.clear()
+            (now.update if isinstance(now, dict) else now.extend)(before)
+
+
+@contextlib.contextmanager
+def isolated(model: nn.Module, seed: int) -> Iterator[Callable[[], bool]]:
+    """As `restored`, and torch's random draws follow `seed`."""
+    device = next(p for p in model.parameters() if p.requires_grad).device
+    with checks.same_draws(device), restored(model) as keeps_state:
         torch.default_generator.manual_seed(seed % 2**64)
         if device.type == "cuda":
             torch.cuda.default_generators[device.index].manual_seed(seed % 2**64)
-        try:
-            for x, data in tensors:
-                x.data = data.clone()
-            with checks.refusing_changes(model):
-                yield lambda: bool(altered()) or any(x._version != version for x, version in loose)
-        finally:
-            for x, data in tensors:
-                x.data = data
-            for now, before in altered():
-                now.clear()
-                (now.update if isinstance(now, dict) else now.extend)(before)
+        yield keeps_state

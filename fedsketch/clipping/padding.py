@@ -1,0 +1,28 @@
+"""Runs examples or clients in groups of one size, so that their number never picks a kernel."""
+
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+
+def in_full_groups(
+    members: list[int], size: int, attempt: Callable[[list[int], int], Result]
+) -> Iterator[tuple[list[int], Result | Exception]]:
+    """Calls `attempt(group, count)` on groups of exactly `size`, whose first `count` are real, and yields those.
+
+    A group is filled up with copies of its first member, so it fails only if a real member does. It is then halved and
+    filled up again, until each member has either a result or an error of its own.
+    """
+    waiting = [members[first : first + size] for first in range(0, len(members), size)][::-1]
+    while waiting:
+        group = waiting.pop()
+        try:
+            result = attempt(group + group[:1] * (size - len(group)), len(group))
+        except Exception as error:
+            if len(group) == 1:
+                yield group, error
+            else:
+                waiting += [group[len(group) // 2 :], group[: len(group) // 2]]
+        else:
+            yield group, result
