@@ -60,7 +60,7 @@ def main() -> None:
     for _ in range(args.epochs):
         for batch in private.data_loader:
             private.backward(batch)  # sketches and clips each example
-            optimizer.step()  # noise on rank 0, one all-reduce, then the update
+            optimizer.step()  # sums the tables, adds noise to the sum, then updates
 
     # 4. All processes now hold the same weights. The test set is public; a training loss would not be.
     if rank == 0:

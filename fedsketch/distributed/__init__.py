@@ -1,4 +1,4 @@
-"""DP-SGD on one or several devices, with one small table in place of the gradients' all-reduce."""
+"""DP-SGD on one or several devices, with one small table summed in place of the gradients."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

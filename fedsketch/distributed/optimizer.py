@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fedsketch import kernels
-from fedsketch.distributed.ranks import Ranks, digest, set_grad
+from fedsketch.distributed.ranks import Ranks, digest, noisy_sum, set_grad
 from fedsketch.distributed.samples import add_clipped
 from fedsketch.errors import FedsketchError
 from fedsketch.privacy import randomness
@@ -21,8 +21,8 @@ from fedsketch.sketch.layout import plan_layout
 class SketchedDPOptimizer(DPOptimizer):
     """Stands in for Opacus's DistributedDPOptimizer, and sums one table in place of every gradient.
 
-    Each example's `grad_sample` is sketched, and that table is clipped by its exact norm. Rank 0 adds the noise,
-    so the ranks must trust each other. With no process group it is a single rank.
+    Each example's `grad_sample` is sketched, and that table is clipped by its exact norm. Rank 0 adds the noise
+    to the sum of the tables, so the ranks must trust each other. With no process group it is a single rank.
 
     Args:
         optimizer, noise_multiplier, loss_reduction, generator: as in Opacus.
@@ -118,23 +118,25 @@ class SketchedDPOptimizer(DPOptimizer):
             add_clipped(self._table, self._sketch, samples, [share * self.max_grad_norm for share in self._shares])
 
     def add_noise(self) -> None:
-        """On rank 0 alone, to the table."""
-        assert self._table is not None
+        """Does nothing. Opacus calls it before `reduce_gradients`, which adds the noise after the ranks' sum."""
+
+    def _noised(self, total: Tensor) -> Tensor:
+        """In either mode the noise is made and added in float64, and the result is rounded once."""
         deviation = self.noise_multiplier * self._bound
-        if self.rank != 0 or deviation == 0:
-            return
+        if deviation == 0:
+            return total
         if self.secure_mode:
-            self._table = randomness.add_noise(self._table, deviation, randomness.Source())
-        else:
-            self._table += torch.empty_like(self._table).normal_(0, deviation, generator=self.generator)
+            return randomness.add_noise(total, deviation, randomness.Source())
+        noise = torch.empty_like(total, dtype=torch.float64).normal_(0, deviation, generator=self.generator)
+        return total.copy_(noise.add_(total))
 
     def reduce_gradients(self) -> None:
-        """Sums the ranks' tables, and unsketches the sum into each `grad`. It does nothing the second time."""
+        """Sums the ranks' tables, adds the noise and unsketches into each `grad`. It does nothing the second time."""
         if self._table is None or self._is_last_step_skipped:
             return
         table, self._table = self._table, None
         self._steps += 1
-        self._ranks.sum(table)
+        table = noisy_sum(self._ranks, table, self._noised)
         if self.loss_reduction == "mean":
             table /= self.expected_batch_size * self.accumulated_iterations * self.world_size
         for p, gradient in zip(self._planned, self._sketch.unsketch(table).values(), strict=True):

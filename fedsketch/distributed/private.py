@@ -21,7 +21,7 @@ from fedsketch.clipping.bounds import Bounds, MaxNorm
 from fedsketch.clipping.clipper import Clipped, Clipper
 from fedsketch.clipping.model import trainable
 from fedsketch.distributed.loader import PoissonLoader, fingerprint
-from fedsketch.distributed.ranks import Ranks, set_grad
+from fedsketch.distributed.ranks import Ranks, noisy_sum, set_grad
 from fedsketch.distributed.spending import Spending
 from fedsketch.errors import FedsketchError
 from fedsketch.privacy.draws import secret_draws
@@ -166,9 +166,8 @@ class Private:
         _refuse_strangers(optimizer, self._parameters)
         clipped, self._clipped = self._clipped, None
         self._spending.charge(optimizer)
-        if self._ranks.rank == 0:
-            clipped.table = add_noise(clipped.table, self.noise_multiplier * self._bound, Source())
-        self._ranks.sum(clipped.table)
+        deviation = self.noise_multiplier * self._bound
+        clipped.table = noisy_sum(self._ranks, clipped.table, lambda total: add_noise(total, deviation, Source()))
         clipped.table /= self._loader.batch_size
         for name, gradient in clipped.grads().items():
             set_grad(self._parameters[name], gradient)

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 import torch.distributed as dist
@@ -45,8 +45,21 @@ class Ranks:
                 tensor.detach().copy_(dense)
 
     def sum(self, table: Tensor) -> None:
+        """Rank 0's table becomes the sum of them all. What the others then hold is undefined."""
         if self.size > 1:
-            dist.all_reduce(table)
+            dist.reduce(table, 0)
+
+
+def noisy_sum(ranks: Ranks, table: Tensor, add_noise: Callable[[Tensor], Tensor]) -> Tensor:
+    """The sum of the ranks' tables plus rank 0's noise, with the same bits on every rank. It overwrites `table`.
+
+    The noise comes last. A table that was added to noise already rounded would show in the low bits of the sum.
+    """
+    ranks.sum(table)
+    if ranks.rank == 0:
+        table = add_noise(table)
+    ranks.copy_from_first([table])
+    return table
 
 
 def set_grad(parameter: Tensor, gradient: Tensor) -> None:

@@ -1,5 +1,6 @@
 """Sketches and clips per-example gradients that are already formed."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -8,14 +9,24 @@ from torch.linalg import vector_norm
 
 from fedsketch.sketch.factored import FactoredSketch
 
-_RUN = 4096  # torch's float32 norm loses small terms along a longer run
-_SLACK = 1e-6  # what Opacus adds to a norm
+_WIDENED = {"cpu": 1 << 17, "cuda": 1 << 25}  # how many values are copied to float64 at a time
+_SLACK = 1e-6  # what Opacus adds to a norm; it also exceeds all that underflow can hide
 
 
 def _norms(rows: Tensor) -> Tensor:
-    whole = rows.shape[1] // _RUN
-    runs, rest = rows[:, : whole * _RUN].unflatten(1, (whole, _RUN)), rows[:, whole * _RUN :]
-    return vector_norm(torch.cat([vector_norm(runs, dim=2), vector_norm(rest, dim=1, keepdim=True)], 1).double(), dim=1)
+    """In float64, where the square of a float32 can neither overflow nor underflow."""
+    width = max(1, _WIDENED.get(rows.device.type, _WIDENED["cpu"]) // len(rows))
+    return vector_norm(torch.stack([vector_norm(run.double(), dim=1) for run in rows.split(width, 1)]), dim=0)
+
+
+def _scales(norms: Tensor, limits: Sequence[float], table: Tensor) -> Tensor:
+    """The factors that clip, in the table's type. Rounding to the nearest could double one that is denormal."""
+    kind = torch.finfo(table.dtype)
+    # Each product with a factor is rounded too: by a share of itself, or where it is denormal by a fixed step.
+    room = norms.new_tensor(limits)[:, None] * (1 - kind.eps) - math.sqrt(len(table)) * kind.tiny * kind.eps
+    exact = (room / (norms + _SLACK)).nextafter_(norms.new_zeros(())).clamp_(0, 1)
+    nearest = exact.to(table.dtype)
+    return torch.where(nearest > exact, nearest.nextafter(table.new_zeros(())), nearest)
 
 
 def add_clipped(table: Tensor, sketch: FactoredSketch, samples: Sequence[Tensor], limits: Sequence[float]) -> None:
@@ -30,6 +41,5 @@ def add_clipped(table: Tensor, sketch: FactoredSketch, samples: Sequence[Tensor]
         pieces, norms = [piece[finite] for piece in pieces], norms[:, finite]
     if len(limits) == 1:
         norms = vector_norm(norms, dim=0).expand_as(norms)
-    scales = (norms.new_tensor(limits)[:, None] / (norms + _SLACK)).clamp_(max=1).to(table)
-    for part, piece, scale in zip(parts, pieces, scales, strict=True):
+    for part, piece, scale in zip(parts, pieces, _scales(norms, limits, table), strict=True):
         table[part.cells].addmv_(piece.T, scale)
