@@ -63,7 +63,7 @@ def beside_opacus(rank, size):
 
 def shared_out(rank, size):
     batches = [[x[rank::size] for x in examples(12, step)] for step in range(3)]
-    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
+    with mock.patch.object(dist, "reduce", wraps=dist.reduce) as spy:
         weights = trained(SketchedDPOptimizer, batches, expected_batch_size=12 / size, compression=4)
     return weights, [call.args[0].numel() for call in spy.call_args_list]
 
@@ -121,7 +121,7 @@ def full_batches(rank, size):
     with (
         mock.patch("fedsketch.distributed.private.add_noise", lambda table, *_: table),
         mock.patch("secrets.randbits", lambda _: 7 + rank),
-        mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy,
+        mock.patch.object(dist, "reduce", wraps=dist.reduce) as spy,
     ):
         optimizer, private = made_private(model, TensorDataset(*examples(3), torch.arange(3)), 3, compression=4)
         for _ in range(2):
@@ -130,6 +130,33 @@ def full_batches(rank, size):
                 optimizer.step()
                 seen += batch[2].tolist()
     return flat(model.parameters()), seen, spy.call_count
+
+
+def low_bits(rank, size):
+    """The noisy sum, when the last rank holds an example that is far smaller than the noise."""
+    found, inputs = {}, torch.zeros(size, 40_000)
+    inputs[-1] = (torch.rand(40_000, generator=torch.Generator().manual_seed(0)) + 1) / 64
+    for kind in ("plain", "secure", "make_private"):
+        layer = nn.Linear(40_000, 1, bias=False)
+        if kind == "make_private":
+            settings = {"loss_fn": lambda model, batch: model(*batch), "max_grad_norm": 5}
+            optimizer, private = made_private(layer, TensorDataset(inputs), size, **settings)
+            private.backward(next(iter(private.data_loader)))
+            optimizer.step()
+        else:
+            optimizer = SketchedDPOptimizer(
+                torch.optim.SGD(layer.parameters()),
+                noise_multiplier=1,
+                max_grad_norm=5,
+                expected_batch_size=1,
+                secure_mode=kind == "secure",
+            )
+            layer.weight.grad_sample = inputs[rank][None, None]
+            optimizer.clip_and_accumulate()  # in Opacus's order
+            optimizer.add_noise()
+            optimizer.reduce_gradients()
+        found[kind] = layer.weight.grad[0] * size
+    return found
 
 
 def disagreements(rank, size):
@@ -153,7 +180,7 @@ def main(rank, folder):
         if rank < size:
             meeting, patience = (folder / f"meeting{size}").as_uri(), datetime.timedelta(seconds=120)
             dist.init_process_group("gloo", meeting, patience, size, rank)
-            cases = beside_opacus, shared_out, noise, full_batches, disagreements
+            cases = beside_opacus, shared_out, noise, low_bits, full_batches, disagreements
             torch.save({case.__name__: case(rank, size) for case in cases}, folder / f"{rank}of{size}.pt")
             dist.barrier()
             dist.destroy_process_group()

@@ -30,6 +30,13 @@ def python(*args):
     return done.stdout
 
 
+def odd_share(total):
+    """Of the cells where noise and example nearly cancel, about 100. The difference of two float32s ends in zeros."""
+    near = total[total.abs() < 1 / 64]
+    assert len(near) > 50
+    return (near.view(torch.int32) & 1).float().mean()
+
+
 @pytest.mark.engine
 def test_on_one_two_and_four_ranks(tmp_path, subtests):
     python("-m", "tests.on_ranks", tmp_path)
@@ -40,7 +47,7 @@ def test_on_one_two_and_four_ranks(tmp_path, subtests):
             for ours, theirs in (pair for rank in ranks for pair in rank["beside_opacus"]):
                 torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-13)
                 assert (ours - flat(small_model().parameters())).norm() > 0.05
-        with subtests.test("the ranks share a hash, and all-reduce one table a step", size=size):
+        with subtests.test("the ranks share a hash, and reduce one table a step", size=size):
             for weights, sent in (rank["shared_out"] for rank in ranks):
                 torch.testing.assert_close(weights, alone["shared_out"][0], rtol=0, atol=1e-13)
                 assert len(sent) == (3 if size > 1 else 0)
@@ -51,6 +58,12 @@ def test_on_one_two_and_four_ranks(tmp_path, subtests):
                 # 40,000 cells or more make 5% seven standard errors. A second rank's noise would add 100%.
                 assert gradient.var() == pytest.approx((1.5 * 2 / 8) ** 2, rel=0.05), case
                 assert all(torch.equal(rank["noise"][case], gradient) for rank in ranks)
+        with subtests.test("the noise comes last, so low bits do not show an example", size=size):
+            for case, total in ranks[0]["low_bits"].items():
+                assert total.std() == pytest.approx(5, rel=0.05), case
+                assert odd_share(total) > 0.25, case
+                assert all(torch.equal(rank["low_bits"][case], total) for rank in ranks)
+            assert odd_share(5 * torch.randn(40_000) + (torch.rand(40_000) + 1) / 64) < 0.2
         with subtests.test("make_private gives each example to one rank, and all ranks one model", size=size):
             assert sorted(example for rank in ranks for example in rank["full_batches"][1]) == [0, 0, 1, 1, 2, 2]
             for weights, _, reductions in (rank["full_batches"] for rank in ranks):

@@ -83,6 +83,31 @@ def test_the_norm_of_a_long_gradient_is_exact():
     assert table.double().norm() == pytest.approx(1, abs=1e-5)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_no_size_of_gradient_or_bound_breaks_the_bound(dtype):
+    kind, direction = torch.finfo(dtype), torch.nn.functional.normalize(torch.rand(1, 64, dtype=torch.float64))
+    least = kind.tiny * kind.eps
+    cases = [(1, size) for size in (1.1, 3.3, 1e19, 1e25, 1e38)] + [(1e-30, 1e-25), (5.5 * least, 1)]
+    cases += [(1e18 * least * steps, 1e18) for steps in (0.51, 1.51, 2.51)]  # the scale is denormal
+    for bound, size in cases:
+        optimizer = sketched([nn.Parameter(torch.zeros(64, dtype=dtype))], max_grad_norm=bound)
+        moved = (table_of(optimizer, [(size * direction).to(dtype)]).double() / bound).norm()
+        assert (0.99999 if bound == 1 else 0) <= moved <= 1, (bound, size)
+
+
+def test_noise_from_a_generator_is_added_in_float64_and_opacus_order_gives_the_same_step():
+    gradient = torch.rand(1, 1000) / 100
+    noise = torch.empty(1000, dtype=torch.float64).normal_(0, 2, generator=torch.Generator().manual_seed(3))
+    for calls in (["step"], ["pre_step", "reduce_gradients"], ["clip_and_accumulate", "add_noise", "reduce_gradients"]):
+        weight = nn.Parameter(torch.zeros(1000))
+        optimizer = sketched([weight], noise_multiplier=2, generator=torch.Generator().manual_seed(3))
+        weight.grad_sample = gradient.clone()
+        for call in calls:
+            getattr(optimizer, call)()
+        assert torch.equal(weight.grad, (gradient[0] + noise).float())
+    assert not torch.equal(weight.grad, gradient[0] + noise.float())
+
+
 def test_hashes_are_fresh_so_their_errors_average_out():
     gradient = torch.randn(1, 32, 32)
     optimizer = sketched([nn.Parameter(torch.zeros(32, 32))], compression=4, max_grad_norm=1e6)

@@ -16,7 +16,9 @@ _SLACK = 1e-6  # what Opacus adds to a norm; it also exceeds all that underflow 
 def _norms(rows: Tensor) -> Tensor:
     """In float64, where the square of a float32 can neither overflow nor underflow."""
     width = max(1, _WIDENED.get(rows.device.type, _WIDENED["cpu"]) // len(rows))
-    return vector_norm(torch.stack([vector_norm(run.double(), dim=1) for run in rows.split(width, 1)]), dim=0)
+    wide = torch.empty_like(rows[:, :width], dtype=torch.float64)
+    norms = [vector_norm(wide[:, : run.shape[1]].copy_(run), dim=1) for run in rows.split(width, 1)]
+    return vector_norm(torch.stack(norms), dim=0)
 
 
 def _scales(norms: Tensor, limits: Sequence[float], table: Tensor) -> Tensor:
