@@ -1,7 +1,9 @@
 """Poisson batches of one rank's share of a data set, each good for one step."""
 
-import itertools
+import functools
+import warnings
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch.utils.data import (
@@ -14,13 +16,21 @@ from torch.utils.data import (
     SequentialSampler,
     Subset,
     TensorDataset,
+    get_worker_info,
 )
 
-from fedsketch.clipping.batches import Batch, size_of, take
+from fedsketch.clipping.batches import Batch, mapped, size_of
+from fedsketch.distributed.collation import Collated, Collator
+from fedsketch.distributed.ragged import Ragged
 from fedsketch.distributed.ranks import Ranks
 from fedsketch.errors import FedsketchError
 from fedsketch.privacy.draws import secret_draws
 from fedsketch.privacy.randomness import Source
+
+_MIXES = (
+    "collate_fn or __getitems__ changes an example by the others in its batch, which privacy forbids. Each example "
+    "is collated alone, so mixup does nothing and a batch's statistics are one example's: normalise by constants"
+)
 
 
 def fingerprint(dataset: Dataset) -> object:
@@ -35,16 +45,20 @@ def fingerprint(dataset: Dataset) -> object:
     return None
 
 
-def _secretly(loader: DataLoader) -> Iterator[Batch]:
-    """Random transforms get secret seeds, here and in the workers, which are seeded as they start."""
-    with secret_draws(Source()):
-        batches = iter(loader)
-    while True:
+def _unchanged(collated: Any) -> Collated:
+    return collated
+
+
+def _start_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
+    """The user's code finds its own data set in `get_worker_info()`, and any seed that it draws is secret."""
+    info = get_worker_info()
+    assert info is not None and isinstance(info.dataset, Collator)
+    object.__setattr__(
+        info, "dataset", info.dataset.dataset
+    )  # the record is frozen; torch fetches by its own reference
+    if worker_init_fn is not None:
         with secret_draws(Source()):
-            batch = next(batches, None)
-        if batch is None:
-            return
-        yield batch
+            worker_init_fn(worker)
 
 
 class PoissonLoader:
@@ -53,7 +67,7 @@ class PoissonLoader:
     An empty batch is served like any other: leaving it out would show that it was empty.
     """
 
-    def __init__(self, loader: DataLoader, ranks: Ranks, steps_left: Callable[[], int]) -> None:
+    def __init__(self, loader: DataLoader, ranks: Ranks, steps_left: Callable[[], int], device: torch.device) -> None:
         if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
             raise FedsketchError("Poisson sampling needs a DataLoader over a data set that can be indexed")
         self.examples = len(loader.dataset)  # type: ignore[arg-type]
@@ -68,9 +82,12 @@ class PoissonLoader:
         if loader.batch_size > self.examples:
             raise FedsketchError(f"batch_size is {loader.batch_size}, but there are only {self.examples} examples")
         self.batch_size, self.rate = loader.batch_size, loader.batch_size / self.examples
-        self._loader, self._steps_left = loader, steps_left
+        self._loader, self._steps_left, self._device = loader, steps_left, device
         self._share = torch.arange(self.examples)[ranks.rank :: ranks.size]
-        self.waiting: int | None = None  # the size of the batch that was served and is not yet used
+        self._waiting: int | None = None  # the size of the batch that was served and is not yet used
+        self._ragged: Ragged | None = None  # its examples, if their shapes differ
+        self._served: Batch = None  # and then a copy of it, since the user may write to it
+        self._warned = False
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -79,25 +96,42 @@ class PoissonLoader:
         """An epoch, or what is left of the plan."""
         steps, given = min(len(self), self._steps_left()), self._loader
         draws = (self._share[Source().poisson_sample(len(self._share), self.rate)].tolist() for _ in range(steps))
-        served, fetched = itertools.tee(draws)
-        batches = DataLoader(
-            given.dataset,
-            batch_sampler=(indices or [0] for indices in fetched),  # an empty batch borrows its shapes
-            collate_fn=given.collate_fn,
+        # Workers do not use the model's GPU, and may not touch it after a fork.
+        collator = Collator(given.dataset, given.collate_fn, None if given.num_workers else self._device)
+        loader = DataLoader(
+            collator,
+            batch_size=None,
+            sampler=draws,
+            collate_fn=_unchanged,
             num_workers=given.num_workers,
             pin_memory=given.pin_memory,
             timeout=given.timeout,
-            worker_init_fn=given.worker_init_fn,
+            worker_init_fn=functools.partial(_start_worker, given.worker_init_fn),
             multiprocessing_context=given.multiprocessing_context,
             prefetch_factor=given.prefetch_factor,
         )
-        for indices, batch in zip(served, _secretly(batches), strict=True):
-            if size_of(batch) != max(len(indices), 1):
-                raise FedsketchError("collate_fn must give one row for each example")
-            self.waiting = len(indices)
-            yield batch if indices else take(batch, slice(0))
-            if self.waiting is not None:
+        with secret_draws(Source()):  # for the seed in each worker's `get_worker_info()`
+            batches = iter(loader)
+        for _, (batch, ragged, mixes) in zip(range(steps), batches, strict=True):
+            if mixes and not self._warned:
+                self._warned = True
+                warnings.warn(_MIXES, stacklevel=2)
+            self._waiting, self._ragged = size_of(batch), ragged
+            self._served = None if ragged is None else mapped(batch, torch.clone)
+            yield batch
+            if self._waiting is not None:
                 raise FedsketchError(
                     "a batch was passed over, and choosing among batches cannot be accounted: "
                     "call private.backward(batch) and optimizer.step() on each, even an empty one"
                 )
+
+    def groups(self, batch: Batch, device: torch.device) -> list[Batch]:
+        """The batch that was served last, on `device`, as batches of examples whose own shapes agree."""
+        if size_of(batch) != self._waiting:
+            raise FedsketchError("backward takes the batch that private.data_loader served last, whole and once")
+        if self._ragged is None:
+            return [mapped(batch, lambda x: x.to(device))]
+        return self._ragged.groups(batch, self._served, device)
+
+    def mark_used(self) -> None:
+        self._waiting = self._ragged = self._served = None

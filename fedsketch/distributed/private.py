@@ -1,7 +1,7 @@
 """DP-SGD in one call, on the clipper.
 
-Claim: a step is the Poisson-sampled Gaussian mechanism. The loader samples each example on one rank, its batch is
-clipped once, and the optimizer sees no gradient but the unsketched noisy sum of the ranks' tables.
+Claim: a step is the Poisson-sampled Gaussian mechanism. The loader samples each example on one rank and collates it
+alone, its batch is clipped once, and the optimizer sees no gradient but the unsketched noisy sum of the ranks' tables.
 """
 
 import itertools
@@ -16,11 +16,12 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from fedsketch import kernels
-from fedsketch.clipping.batches import Batch, LossFn, mapped, size_of
+from fedsketch.clipping.batches import Batch, LossFn
 from fedsketch.clipping.bounds import Bounds, MaxNorm
 from fedsketch.clipping.clipper import Clipped, Clipper
 from fedsketch.clipping.model import trainable
 from fedsketch.distributed.loader import PoissonLoader, fingerprint
+from fedsketch.distributed.ragged import clip_groups
 from fedsketch.distributed.ranks import Ranks, noisy_sum, set_grad
 from fedsketch.distributed.spending import Spending
 from fedsketch.errors import FedsketchError
@@ -55,7 +56,7 @@ def make_private(
     Args:
         module: a plain model, on its device.
         data_loader: over the whole data set, in the same order on every rank. Its batch size becomes the
-            expected size over all ranks.
+            expected size over all ranks. The model gets each example as `collate_fn` makes it alone.
         loss_fn: `loss_fn(module, batch)` returns one loss for each example.
         max_grad_norm, compression, microbatch: as for `Clipper`.
         epochs: the plan is this many times `len(data_loader)` steps, and a further one is refused.
@@ -73,7 +74,8 @@ def make_private(
     bounds = Bounds(max_grad_norm, list(parameters))
     if math.inf in bounds.limits:
         raise FedsketchError("noise protects nothing without a finite max_grad_norm")
-    loader = PoissonLoader(data_loader, ranks, lambda: spending.steps_left())
+    device = next(iter(parameters.values())).device
+    loader = PoissonLoader(data_loader, ranks, lambda: spending.steps_left(), device)
     spending: Spending = Spending(loader.rate, epochs * len(loader), target_delta, target_epsilon, noise_multiplier)
     settings = {
         "the model": [(name, p.shape, p.dtype, p.requires_grad) for name, p in module.named_parameters()],
@@ -84,7 +86,7 @@ def make_private(
         "the number of steps": spending.planned,
         "the noise": spending.multiplier,
     }
-    spending.run = ranks.agree(settings, secrets.randbits(62), next(iter(parameters.values())).device)
+    spending.run = ranks.agree(settings, secrets.randbits(62), device)
     spending.follow(optimizer)
     ranks.copy_from_first(itertools.chain(module.parameters(), module.buffers()))
     private = Private(parameters, clipper, math.hypot(*bounds.limits), loader, spending, ranks)
@@ -146,13 +148,11 @@ class Private:
                 "a second backward before optimizer.step() could count an example twice: "
                 "for a larger batch raise batch_size, which is split to fit the memory"
             )
-        if size_of(batch) != self._loader.waiting:
-            raise FedsketchError("backward takes the batch that private.data_loader served last, whole and once")
         device = next(iter(self._parameters.values())).device
-        seed = kernels.derive(self._spending.run, self.steps)
+        groups, seed = self._loader.groups(batch, device), kernels.derive(self._spending.run, self.steps)
         with secret_draws(Source(), device):
-            self._clipped = self._clipper(mapped(batch, lambda x: x.to(device)), seed)
-        self._loader.waiting = None
+            self._clipped = clip_groups(lambda group: self._clipper(group, seed), groups)
+        self._loader.mark_used()
 
     def _release(self, optimizer: Optimizer, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
         """Runs before the optimizer's step. A closure runs first, so that its gradients and loss stay out."""
