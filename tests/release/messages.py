@@ -11,6 +11,8 @@ from tests.release.comparing import differences, plain
 KINDS = dict(enumerate("start upload update request answer hello ask secure lost save memory".split(), 1))  # noqa: SIM905
 _HEADER = struct.Struct("<4sBBBBIIQ")
 _FIELDS = ("magic", "format", "kind", "phase", "zero", "round", "client", "tag")
+# Optional tensors that the release did not send. Any other new one fails, since it may be a release of its own.
+_ADDED = {"start": ["run"], "hello": ["real"]}
 
 
 def parsed(data):
@@ -28,6 +30,7 @@ def uploaders(heard):
 def meaning(data):
     """All of a message that a second run under repeatable noise must repeat."""
     header, tensors = parsed(data)
+    tensors = {name: x for name, x in tensors.items() if name not in _ADDED.get(header["kind"], [])}
     message = {"header": header}
     if header["kind"] == "start":
         message["setup"] = _setup(json.loads(bytes(tensors.pop("setup").tolist())))

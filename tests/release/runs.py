@@ -71,7 +71,7 @@ LEDGERS = {
 PLANS = {
     "defaults": {"device": "cpu"},
     "auto": _toy("fresh", "example", "shared", compression="auto"),
-    "secret-cohorts": STOPPED["default-cohorts-server"],
+    "secret-cohorts": STOPPED["default-cohorts-server"] | {"examples": 84},  # the true number, made public
     "no-privacy": FINISHED["no-privacy"],
     "ledger": LEDGERS["sampled"][1] | {"ledger": "ledgers/sampled.ledger"},
 }

@@ -55,11 +55,12 @@ def signatures():
 
 def breaks(today, released):
     """The parameters for which a call that the release took would now fail, or mean something else."""
-    moved = [
-        old
-        for place, old in enumerate(released)
-        if old not in (today[place : place + 1] if old[1].startswith("POSITIONAL") else today)
-    ]
+
+    def kept(place, name, kind, default):
+        candidates = today[place : place + 1] if kind.startswith("POSITIONAL") else today
+        return any(new[:2] == [name, kind] and default in (new[2], "required") for new in candidates)
+
+    moved = [old for place, old in enumerate(released) if not kept(place, *old)]
     demanded = [new for new in today if new not in released and new[2] == "required" and "VAR_" not in new[1]]
     return moved + demanded
 

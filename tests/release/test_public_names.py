@@ -26,6 +26,8 @@ def test_every_released_parameter_keeps_its_name_kind_position_and_default():
     ("compatible", "today"),
     [
         (True, lambda a, b=1, new=0, *, newer=0, c=2: None),
+        (True, lambda a=0, b=1, *, c=2: None),
+        (False, lambda a, b, *, c=2: None),
         (False, lambda a, new=0, b=1, *, c=2: None),
         (False, lambda renamed, b=1, *, c=2: None),
         (False, lambda a, *, b=1, c=2: None),
