@@ -6,6 +6,8 @@ import math
 import numpy as np
 from dp_accounting.pld import privacy_loss_distribution
 from scipy.optimize import brentq
+from scipy.special import log_ndtr
+from scipy.stats import binom
 
 from fedsketch.errors import FedsketchError
 
@@ -14,6 +16,7 @@ LEAST_DELTA = 1e-10
 MOST_EPSILON = 500.0  # the accountant overflows not far above this, and such an epsilon protects nobody
 # Rounding in the accountant's FFT errs in delta by about 2^-55 a round. Sixteen times that is set aside.
 _ROUNDING = 2.0**-51
+_SLACK = 1e-7  # of delta and of epsilon, for the rounding of a closed form and of its root
 
 
 def _interval(multiplier: float, rate: float, rounds: int) -> float:
@@ -35,21 +38,54 @@ def _one_round(multiplier: float, rate: float, interval: float) -> privacy_loss_
     )
 
 
+def _usable(delta: float, rounds: int) -> float:
+    """Delta, less what is set aside for rounding."""
+    margin = rounds * _ROUNDING
+    if margin > delta / 4:
+        raise FedsketchError(f"{rounds} rounds cannot be accounted at delta {delta:g}: use {4.2 * margin:.2g} or more")
+    return delta - margin
+
+
 @functools.lru_cache(maxsize=256)
 def epsilon(multiplier: float, rate: float, rounds: int, delta: float) -> float:
     """An upper bound on epsilon, from the privacy loss distribution; infinite beyond MOST_EPSILON."""
     if rounds == 0:
         return 0.0
-    margin = rounds * _ROUNDING
-    if margin > delta / 4:
-        raise FedsketchError(f"{rounds} rounds cannot be accounted at delta {delta:g}: use {4.2 * margin:.2g} or more")
+    delta = _usable(delta, rounds)
     try:
         with np.errstate(over="ignore", divide="ignore"):
             composed = _one_round(multiplier, rate, _interval(multiplier, rate, rounds)).self_compose(rounds)
-            bound = float(composed.get_epsilon_for_delta(delta - margin))
+            bound = float(composed.get_epsilon_for_delta(delta))
     except OverflowError:
         return math.inf
     return bound if bound <= MOST_EPSILON else math.inf
+
+
+@functools.lru_cache(maxsize=16)
+def epsilon_if_turns_are_seen(multiplier: float, rate: float, rounds: int, delta: float) -> float:
+    """The same, against an observer who also learns which rounds the unit was sampled for.
+
+    The draw does not depend on the data, so it has one law under both neighbours. Given a draw of k rounds, the run is
+    one Gaussian mechanism with multiplier / sqrt(k). So its delta is the mean of theirs over a binomial k.
+    """
+    mean = rate * rounds
+    reach = 12 * math.sqrt(mean * (1 - rate)) + 50
+    least, most = max(1, math.floor(mean - reach)), min(rounds, math.ceil(mean + reach))
+    turns = np.arange(least, most + 1)
+    chances, shifts = binom.pmf(turns, rounds, rate), np.sqrt(turns) / multiplier
+    # Numbers of turns outside that range count as a total loss, but for none at all, which shows nothing.
+    outside = binom.sf(most, rounds, rate) + (binom.cdf(least - 1, rounds, rate) if least > 1 else 0)
+    allowed = _usable(delta, rounds) * (1 - _SLACK) - outside
+
+    def excess(bound: float) -> float:
+        with_unit, without = log_ndtr(shifts / 2 - bound / shifts), log_ndtr(-shifts / 2 - bound / shifts)
+        return float(chances @ (np.exp(with_unit) * -np.expm1(np.minimum(bound + without - with_unit, 0)))) - allowed
+
+    if excess(0) <= 0:
+        return 0.0
+    if excess(MOST_EPSILON) > 0:
+        return math.inf
+    return float(brentq(excess, 0, MOST_EPSILON, xtol=_SLACK / 10)) + _SLACK
 
 
 def calibrate(target: float, rate: float, rounds: int, delta: float) -> float:

@@ -11,7 +11,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from scipy.stats import binom
 from torch import Tensor
 
 from fedsketch.errors import FedsketchError
@@ -169,11 +168,10 @@ class Plan:
         return accounting.epsilon(self.noise_multiplier, rate, steps, self.delta)
 
     def epsilon_if_cohorts_are_seen(self) -> float | None:
-        """Half of delta goes to the chance that a client takes more turns than are accounted."""
+        """Against whoever also learns which clients took part in which round."""
         if not self.cohorts_are_secret:
             return self.epsilon()
-        turns = int(binom.isf(self.delta / 2, self.rounds, self.sample_rate))
-        return accounting.epsilon(self.noise_multiplier, 1.0, turns, self.delta / 2)
+        return accounting.epsilon_if_turns_are_seen(self.noise_multiplier, self.sample_rate, self.rounds, self.delta)
 
     def epsilon_against_server(self) -> float | None:
         """None where the server is trusted. Under shared noise it must follow the secure sum."""
