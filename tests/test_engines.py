@@ -113,6 +113,20 @@ def test_ranks_with_their_own_files_and_ledgers_go_on_without_a_stopped_one_and_
     assert (steady, stopped) == (100, 2) and 10 < slow < 100
 
 
+def test_ranks_with_data_of_their_own_are_real_nodes(tmp_path):
+    write_table(tmp_path / "north" / "a.csv", 0)
+    write_table(tmp_path / "north" / "b.csv", 1)
+    for seed, name in enumerate("cd"):
+        write_table(tmp_path / "south" / f"{name}.csv", 2 + seed)
+    command = mpirun(1, *CLIENT, "--task=csv", "--label=ill", "--test-data", write_table(tmp_path / "public.csv", 9))
+    command += ["--clients=4", f"--examples={4 * ROWS}", "--noise=shared", "--rounds=2", "--device=cpu", "--out=out"]
+    command += [":", "-n", 1, *CLIENT, "--data-dir=north", ":", "-n", 1, *CLIENT, "--data-dir=south"]
+    code, log = run(command, tmp_path)
+    assert code == 0 and "1.41 times as large" in log, log
+    summary = json.loads((tmp_path / "out" / "summary.json").read_text())
+    assert summary["updates"] == 2 and summary["epsilon"] <= 3 and "1 of the 2 nodes" in summary["privacy_statement"]
+
+
 def test_a_failing_rank_ends_the_job_with_its_error(tmp_path):
     client = patched_client(tmp_path, "if rank == 1:\n    Clients.handle = lambda *_: 1 / 0")
     code, log = run(mpirun(2, *client), tmp_path)

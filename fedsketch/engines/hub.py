@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -50,6 +51,7 @@ def wait_until(ready: Callable[[], object], seconds: float = float("inf")) -> bo
 @dataclass
 class _Node:
     held: range | None = None
+    real: bool | None = None  # as its hello says; None if that is silent on it
     applied: int | None = None  # the updates that it has been sent; None if it needs the weights
     busy: bool = False
     errors: int = 0
@@ -89,6 +91,38 @@ class Hub:
             reasons = sorted({node.refusal for node in self._nodes.values() if node.refusal})
             why = f"a node says: {reasons[0]}" if reasons else f"the others did not answer in {self._timeout:g} s"
             raise FedsketchError(f"{present} of {clients} clients are there, and the quorum is {fewest}; {why}")
+        self._count_colluders(self._nodes[next(iter(self._ready().values()))])
+
+    def _count_colluders(self, node: _Node) -> None:
+        """Real nodes size their shares of the noise for colluding nodes, and the server's setup follows them.
+
+        Where that was not so from the first round on, the reported epsilon rises instead.
+        """
+        assert node.held is not None
+        count, before = node.held.step, self._server.setup.plan
+        if before.noise != "shared":
+            return
+        nodes = count if node.real and count > 1 else None
+        unsized = node.real is None or (node.real and not before.counts_nodes)
+        exposed_to = max(before.exposed_to, count if unsized and count > 1 else None, key=before.shortfall)
+        if (nodes, exposed_to) == (before.nodes, before.exposed_to):
+            return
+        setup = self._server.setup.among(nodes, exposed_to)
+        if (epsilon := setup.plan.epsilon()) == math.inf:
+            raise FedsketchError(
+                f"this run's noise was sized for colluding clients, and gives no guarantee against one of {count} "
+                "nodes: give each client a node of its own, or start a new run"
+            )
+        self._server.setup = setup
+        if exposed_to:
+            _LOG.warning("this run's noise was sized for colluding clients: against nodes, epsilon is %.3g", epsilon)
+        elif (factor := setup.plan.shortfall(nodes)) > 1:
+            _LOG.warning(
+                "each of the %d nodes knows its clients' shares of the noise, so the shares are up to %.2f times "
+                "as large; more nodes or a higher quorum need less",
+                count,
+                factor,
+            )
 
     def play_round(self) -> Outcome | None:
         """None if the plan passes over the round."""
@@ -174,15 +208,22 @@ class Hub:
                 node.refusal = _printable(error)
 
     def _hello(self, id: int, node: _Node, data: bytes) -> None:
-        with contextlib.suppress(ValueError, KeyError, TypeError):
+        with contextlib.suppress(ValueError, LookupError, TypeError):
             tensors = wire.decode(data).tensors
             kernels, refusal = (wire.unpack_bytes(tensors[name]).decode() for name in ("kernels", "refusal"))
             first, step = tensors["held"].tolist()
-            steps = {other.held.step for other in self._nodes.values() if other.held and other.refusal is None}
-            if not 0 <= first < step or steps - {step}:
+            real = bool(tensors["real"].tolist()[0]) if "real" in tensors else None
+            others = [
+                (other.held.step, other.real) for other in self._nodes.values() if other.held and not other.refusal
+            ]
+            if not 0 <= first < step or any(count != step for count, _ in others):
                 refusal = refusal or f"it is number {first} of {step} nodes, which does not fit the others"
             else:
-                node.held = range(first, self._plan.clients, step)
+                node.held, node.real = range(first, self._plan.clients, step), real
+                if self._plan.noise == "shared" and any(standing != real for _, standing in others):
+                    refusal = (
+                        refusal or "real and simulated nodes cannot share the noise, and it differs from the others"
+                    )
             self.kernels |= {kernels} & {"cpu", "cuda", "reference"} if not refusal else set()
             if refusal:
                 node.refusal = _printable(refusal)

@@ -1,10 +1,11 @@
 """Rank 0 serves, and rank r is node r - 1. With as many ranks as clients or fewer, rank 0 is the last node as well,
 unless it has no client's files.
 
-All traffic is point to point: a collective may route through other ranks, which would show them
+All messages go point to point: a collective may route through other ranks, which would show them
 tables that have no noise yet. Waiting sleeps, because MPI's blocking calls spin.
 """
 
+import hashlib
 import os
 import signal
 import sys
@@ -64,14 +65,15 @@ class _Link:
         self._own_letter: list[bytes] | None = None
         self.busy: set[int] = set()
 
-    def deal(self, job: Job, settings: Settings) -> None:
+    def deal(self, job: Job, settings: Settings, simulated: bool) -> None:
         size, clients = self._world.Get_size(), job.task.clients
         run = job.server.setup.settings
         has_data = run.task not in OWN_FILES or run.data_dir is not None
         if not (count := min(clients, size if has_data else size - 1)):
             raise FedsketchError(f"task {run.task} needs --data-dir, or further ranks that have their own")
         self._ranks = [(node + 1) % size for node in range(count)]
-        self._own = Node(count - 1, count, settings, job.task, trusting=True) if 0 in self._ranks else None
+        if 0 in self._ranks:
+            self._own = Node(count - 1, count, settings, job.task, trusting=True, simulated=simulated)
         self._sending += [self._world.Isend(str(count).encode(), rank, _PLACE) for rank in self._ranks if rank]
 
     def nodes(self) -> list[int]:
@@ -112,13 +114,23 @@ def _share_machine(world: "Intracomm") -> int:
     return machine.Get_rank()
 
 
-def _serve(world: "Intracomm", settings: Settings) -> BaseException | None:
+def _is_simulation(world: "Intracomm", settings: Settings) -> bool:
+    """Whether no rank has a ledger, or data other than rank 0's. Each rank hears that from all the others."""
+    data = hashlib.sha256(os.fsencode(settings.data_dir)).digest() if settings.data_dir else bytes(32)
+    own = bytes([settings.ledger is not None]) + data
+    heard = bytearray(len(own) * world.Get_size())
+    world.Allgather(own, heard)
+    ranks = [heard[start : start + len(own)] for start in range(0, len(heard), len(own))]
+    return all(not rank[0] and rank[1:] in (ranks[0][1:], bytes(32)) for rank in ranks)
+
+
+def _serve(world: "Intracomm", settings: Settings, simulated: bool) -> BaseException | None:
     """A refusal or a Ctrl-C is returned once the other ranks are home, so that it is one line."""
     link, ending, timeout = _Link(world), None, settings.timeout
     try:
         job = prepare(settings, "mpi")
         timeout = job.server.setup.settings.timeout
-        link.deal(job, settings)
+        link.deal(job, settings, simulated)
         drive(job, link)
     except (FedsketchError, KeyboardInterrupt) as error:
         ending = error
@@ -130,7 +142,7 @@ def _serve(world: "Intracomm", settings: Settings) -> BaseException | None:
     return ending
 
 
-def _train(world: "Intracomm", settings: Settings, local_rank: int) -> None:
+def _train(world: "Intracomm", settings: Settings, local_rank: int, simulated: bool) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # rank 0 ends the run, when the round is done
         signal.signal(number, signal.SIG_IGN)
     inbox, arrived = _Inbox(world), list[tuple[int, bytes]]()
@@ -146,7 +158,10 @@ def _train(world: "Intracomm", settings: Settings, local_rank: int) -> None:
     tag, data = receive()
     if tag == _GOODBYE:
         return
-    node = Node(world.Get_rank() - 1, int(data), settings, local_rank=local_rank, trusting=settings.ledger is None)
+    if (count := int(data)) > world.Get_size():  # more nodes would each seem to know less of the noise
+        raise FedsketchError(f"rank 0 deals the clients to {count} nodes, but there are {world.Get_size()} ranks")
+    trusting = settings.ledger is None
+    node = Node(world.Get_rank() - 1, count, settings, local_rank=local_rank, trusting=trusting, simulated=simulated)
     letter: list[bytes] = []
     for tag, data in iter(receive, (_GOODBYE, b"")):
         if tag == _MESSAGE:
@@ -177,11 +192,11 @@ def _abort_with(world: "Intracomm", code: int) -> NoReturn:
 def run(settings: Settings) -> None:
     world, ending = _mpi().COMM_WORLD, None
     try:
-        local_rank = _share_machine(world)
+        local_rank, simulated = _share_machine(world), _is_simulation(world, settings)
         if world.Get_rank() == 0:
-            ending = _serve(world, settings)
+            ending = _serve(world, settings, simulated)
         else:
-            _train(world, settings, local_rank)
+            _train(world, settings, local_rank, simulated)
         wait_until(world.Ibarrier().Test)
     except BaseException as error:
         if world.Get_size() == 1:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
+import torch
+
 from fedsketch.errors import FedsketchError
 from fedsketch.protocol import wire
 from fedsketch.protocol.client import LOST, Clients, hello
@@ -66,13 +68,15 @@ class Node:
         task: Task | TaskMaker | None = None,
         local_rank: int = 0,
         trusting: bool = False,
+        simulated: bool = False,
     ) -> None:
         """`own` holds the operator's settings. With a `task`, the server's settings do not choose one.
 
         A `trusting` node was started by whoever started the server, so that may choose its files and code.
+        `simulated` nodes keep no secrets from each other, so each of their clients stands for a party of its own.
         """
         self._place, self._own, self._task, self._local_rank = (index, count), own, task, local_rank
-        self._trusting = trusting
+        self._trusting, self._simulated = trusting, simulated
         self.clients: Clients | None = None
         self.introduction = b""  # the server's start, less the weights
 
@@ -90,7 +94,7 @@ class Node:
 
     def join(self, start: Message) -> Clients:
         index, count = self._place
-        setup = Setup.from_start(start)
+        setup = Setup.from_start(start).among(None if self._simulated else count)
         files = {name: wire.unpack_bytes(x) for name, x in wire.under("file", start.tensors).items()}
         task = self._task_for(setup.settings, files)
         device = pick_device(
@@ -109,6 +113,14 @@ class Node:
         self.introduction = Message(Kind.START, 0, rest).encode()
         return self.clients
 
+    def _with_standing(self, reply: bytes) -> bytes:
+        """A hello also says whether the node is real, and so what its shares of the noise are sized for."""
+        if wire.kind_of(reply) != Kind.HELLO:
+            return reply
+        return Message(
+            Kind.HELLO, 0, wire.decode(reply).tensors | {"real": torch.tensor([not self._simulated])}
+        ).encode()
+
     def answer(self, letter: Iterable[bytes]) -> Iterator[bytes]:
         """A node that cannot or will not go on says why, in words that do not depend on its examples."""
         try:
@@ -116,6 +128,6 @@ class Node:
                 if self.clients is None and wire.kind_of(data) != Kind.START:
                     yield LOST
                     return
-                yield from (self.clients or self.join(wire.decode(data))).handle(data)
+                yield from map(self._with_standing, (self.clients or self.join(wire.decode(data))).handle(data))
         except FedsketchError as refusal:
             yield hello(range(self._place[0], 0, self._place[1]), refusal=str(refusal))

@@ -5,6 +5,7 @@ client can check for itself that it is a member.
 """
 
 import functools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,3 +38,15 @@ def schedule(seed: int, clients: int, rate: float, rounds: int) -> Schedule:
         most.append(int(turns[cohort].max(initial=most[-1])))
         largest = max(largest, len(cohort))
     return Schedule(most, largest)
+
+
+def held_by_colluders(cohorts: Iterable[Sequence[int]], nodes: int, colluders: int) -> dict[int, int]:
+    """For each size of cohort, the most members that `colluders` nodes hold. Client c is on node c mod `nodes`.
+
+    A node knows its own clients' data, so the client that is to be protected is on a node that does not collude.
+    """
+    most: dict[int, int] = {}
+    for cohort in cohorts:
+        _, held = np.unique(np.asarray(cohort, np.int64) % nodes, return_counts=True)
+        most[len(cohort)] = max(most.get(len(cohort), 0), int(np.sort(held)[1:][-colluders:].sum()))
+    return most

@@ -9,7 +9,9 @@ has the proofs, and tests/test_privacy.py measures each premise.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import lru_cache
+from typing import Any
 
 from torch import Tensor
 
@@ -37,10 +39,14 @@ class Plan:
     clients: int = 1
     cohort_seed: int = 0  # for cohorts that are public
     quorum: float = 1.0  # the share of a cohort without which its round is abandoned
-    colluders: int = 1  # members whose shares of the noise an observer may know
+    colluders: int = 1  # nodes whose shares of the noise an observer may know; in a simulation, clients
     count_share: float = 0.0  # how much of the bound goes to counting the units that were not clipped
     cycle: int | None = None  # if clients take turns: each joins one round in this many, and none is sampled
     bands: int = 1  # the rounds of a cycle over which server noise is correlated
+    counts_nodes: bool = False  # whether real nodes sized their shares for colluding nodes from the first round on
+    # Each process finds these two out for itself. They are neither sent nor stored.
+    nodes: int | None = None  # the real nodes that the shares are sized for; None in a simulation
+    exposed_to: int | None = None  # real nodes that may have drawn shares which were sized for colluding clients
 
     def __post_init__(self) -> None:
         if not 0 < self.sample_rate <= 1 or self.rounds < 1:
@@ -66,6 +72,11 @@ class Plan:
             )
         if not accounting.LEAST_DELTA <= self.delta < 1:
             raise FedsketchError(f"delta must be at least {accounting.LEAST_DELTA:g} and below 1, not {self.delta:g}")
+
+    def as_stored(self) -> dict[str, Any]:
+        """What `Plan(**...)` reads back."""
+        left_out = ("nodes", "exposed_to") if self.counts_nodes else ("nodes", "exposed_to", "counts_nodes")
+        return {name: value for name, value in asdict(self).items() if name not in left_out}
 
     @property
     def steps(self) -> int:
@@ -114,13 +125,31 @@ class Plan:
 
     # The noise
 
+    def _secret_shares(self, members: int, nodes: int | None) -> int:
+        """The fewest shares in a total that colluders do not know. With no `nodes`, each client is one.
+
+        Nodes that hold a quorum can unmask any client. Its own share is then all that is left.
+        """
+        if (honest := self.fewest(members) - self.colluders) < 1:
+            raise FedsketchError(f"a quorum of {self.fewest(members)} may be all colluders, and so add no secret noise")
+        if nodes is None or nodes >= self.clients:
+            return honest
+        held = _held_by_colluders(self, nodes)
+        size = min(held, key=lambda size: abs(size - members))  # a forecast may ask about a size that no cohort has
+        return max(1, min(honest, self.fewest(members) - held[size]))
+
     def own_multiplier(self, members: int) -> float:
         """The noise that one member adds. Without the colluders', the shares of a quorum make up the whole."""
         if self.noise != "shared":
             return self.noise_multiplier if self.noise == "worker" else 0.0
-        if (honest := self.fewest(members) - self.colluders) < 1:
-            raise FedsketchError(f"a quorum of {self.fewest(members)} may be all colluders, and so add no secret noise")
-        return self.noise_multiplier / math.sqrt(honest)
+        return self.noise_multiplier / math.sqrt(self._secret_shares(members, self.nodes))
+
+    def shortfall(self, nodes: int | None) -> float:
+        """By how much shares that are sized for colluding clients must grow for colluding nodes, in the worst round."""
+        if self.noise != "shared" or nodes is None:
+            return 1.0
+        sizes = (size for size in _held_by_colluders(self, nodes) if self.fewest(size) > self.colluders)
+        return math.sqrt(max((self._secret_shares(n, None) / self._secret_shares(n, nodes) for n in sizes), default=1))
 
     def total_multiplier(self, members: int, present: int) -> float:
         """The noise in a round's sum."""
@@ -165,7 +194,10 @@ class Plan:
         if self.noise is None:
             return None
         rate, steps = self.event(self.rounds if rounds is None else rounds)
-        return accounting.epsilon(self.noise_multiplier, rate, steps, self.delta)
+        secret = self.noise_multiplier / self.shortfall(self.exposed_to)
+        return (
+            accounting.epsilon(secret, rate, steps, self.delta) if secret >= accounting.LEAST_MULTIPLIER else math.inf
+        )
 
     def epsilon_if_cohorts_are_seen(self) -> float | None:
         """Against whoever also learns which clients took part in which round."""
@@ -178,10 +210,19 @@ class Plan:
         return None if self.noise == "server" else self.epsilon()
 
     def epsilon_against_cheating_server(self) -> float | None:
-        """If it breaks the secure sum and reads a client's table, only that client's share of the noise counts."""
+        """If it breaks the secure sum and reads a client's table, only that client's share of the noise counts.
+
+        That is the least share, as in a simulation, since a run may have been resumed on other nodes.
+        """
         if self.noise != "shared":
             return self.epsilon_against_server()
-        share = self.own_multiplier(self.schedule.largest)
+        share = self.noise_multiplier / math.sqrt(self._secret_shares(self.schedule.largest, None))
         if share < accounting.LEAST_MULTIPLIER:
             return math.inf
         return accounting.epsilon(share, *self.event(self.rounds), self.delta)
+
+
+@lru_cache(maxsize=4)
+def _held_by_colluders(plan: Plan, nodes: int) -> dict[int, int]:
+    distinct = min(plan.cycle or plan.rounds, plan.rounds) if plan.has_cohorts else 1
+    return cohorts.held_by_colluders(map(plan.cohort, range(distinct)), nodes, plan.colluders)

@@ -70,7 +70,7 @@ class Settings(pydantic.BaseModel):
     noise: Literal["server", "worker", "shared"] | None = Field(
         None, description="who adds it; the server if the method allows"
     )
-    colluders: int | None = Field(None, ge=1, description="for shared noise: clients that may pool what they know")
+    colluders: int | None = Field(None, ge=1, description="for shared noise: nodes that may pool what they know")
     clip_norm: float | None = Field(None, gt=0, description="the bound on each unit's table")
     clip_quantile: float | None = Field(None, gt=0, lt=1, description="adapt the clip norm to leave this share whole")
     ledger: Path | None = Field(None, description="this process's own ledger, or a folder with one for each client")

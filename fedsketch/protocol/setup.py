@@ -1,10 +1,9 @@
 """What the server tells the clients before the first round: the settings and the privacy plan."""
 
-import dataclasses
 import hashlib
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fedsketch.errors import FedsketchError
@@ -83,7 +82,7 @@ def make_plan(settings: Settings, train_size: int) -> Plan:
             f"noise-multiplier {multiplier:g} gives an epsilon above {accounting.MOST_EPSILON:g}, which protects "
             "nobody: raise it, or use --no-privacy"
         )
-    return plan
+    return replace(plan, counts_nodes=noise == "shared")
 
 
 @dataclass(frozen=True)
@@ -94,7 +93,8 @@ class Setup:
     def __post_init__(self) -> None:
         """The method and the reports read the settings, and the noise reads the plan. Clients check this too."""
         settings, plan, traits = self.settings, self.plan, METHODS[self.settings.method].traits
-        if plan != _plan_with(settings, plan.sample_rate, plan.noise_multiplier, plan.count_share):
+        implied = _plan_with(settings, plan.sample_rate, plan.noise_multiplier, plan.count_share)
+        if replace(plan, counts_nodes=False, nodes=None, exposed_to=None) != implied:
             raise FedsketchError("the settings and the privacy plan disagree")
         traits.require_accounted(settings.method, plan.unit, plan.noise)
         if plan.bands > 1 and settings.compression == "auto":
@@ -106,6 +106,12 @@ class Setup:
                 f"sampled clients keep no state, and method {settings.method} needs their memory: use fresh, or "
                 f"--clients-per-round {plan.clients}"
             )
+
+    def among(self, nodes: int | None, exposed_to: int | None = None) -> "Setup":
+        """The same run on so many real nodes, each of which knows all its clients' shares of the noise."""
+        if self.plan.noise != "shared":
+            return self
+        return Setup(self.settings, replace(self.plan, nodes=nodes, exposed_to=exposed_to))
 
     @property
     def expected(self) -> int:
@@ -126,14 +132,16 @@ class Setup:
     def terms(self, round: int, cells: int) -> secure_sum.Terms:
         cohort = tuple(self.plan.cohort(round))
         secure_sum.require_sound(len(cohort), self.plan.fewest(len(cohort)), self.plan.colluders)
-        context = hashlib.sha256(f"{round} {self.as_json()}".encode()).digest()
+        # A node relies on the others' shares. If they size them for other nodes, its keys do not fit theirs.
+        nodes = f" {self.plan.nodes}" if 1 < (self.plan.nodes or 1) < self.plan.clients else ""
+        context = hashlib.sha256(f"{round} {self.as_json()}{nodes}".encode()).digest()
         return secure_sum.Terms(cohort, self.plan.fewest(len(cohort)), cells, self.grid(len(cohort)).bits, context)
 
     @cached_property
     def bits(self) -> int:
-        """Of a value in the larger of a round's messages."""
-        bits = self.settings.bits or 32
-        return max(bits, self.grid(self.plan.schedule.largest).bits) if self.plan.noise == "shared" else bits
+        """Of a value in the larger of a round's messages. It sizes the table, so it does not depend on the nodes."""
+        bits, plan = self.settings.bits or 32, self.plan
+        return max(bits, self.among(None).grid(plan.schedule.largest).bits) if plan.noise == "shared" else bits
 
     def in_cells(self, compression: float, parameters: int) -> float:
         """How much fewer cells than parameters a table has. Where both messages are tables, fewer bits buy more."""
@@ -148,12 +156,13 @@ class Setup:
 
     @cached_property
     def _json(self) -> str:
-        return json.dumps({"settings": self.settings.as_stored(), "plan": dataclasses.asdict(self.plan)})
+        return json.dumps({"settings": self.settings.as_stored(), "plan": self.plan.as_stored()})
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Setup":
         fields = json.loads(text)
-        return cls(parse(fields["settings"]), Plan(**fields["plan"]))
+        plan = replace(Plan(**fields["plan"]), nodes=None, exposed_to=None)  # on these, nobody's word is taken
+        return cls(parse(fields["settings"]), plan)
 
     @classmethod
     def from_start(cls, start: wire.Message) -> "Setup":

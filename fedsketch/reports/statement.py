@@ -7,11 +7,36 @@ from fedsketch.privacy import accounting
 from fedsketch.privacy.plan import Plan
 
 
+def _rounded_down(multiplier: float) -> str:
+    return f"{math.floor(multiplier * 1000) / 1000:g}"
+
+
 def rounded_up(epsilon: float) -> str:
     """Three decimals, never below the bound itself."""
     if epsilon == math.inf:
         return f"above {accounting.MOST_EPSILON:g}"
     return f"{math.ceil(epsilon * 1000) / 1000:.15g}"
+
+
+def _colluders(plan: Plan) -> str:
+    """With whom the server may pool what it knows, and what one of them is."""
+    plural, nodes = "s" * (plan.colluders > 1), plan.nodes or plan.exposed_to
+    if nodes is None:
+        return (
+            f"{plan.colluders} client{plural}. A colluder is one client here: the guarantee does not hold against a "
+            "process that holds more, as those of a simulation do."
+        )
+    text = (
+        f"{plan.colluders} of the {nodes} nodes. A colluder is a node with all the clients that it holds, and a "
+        "server that holds clients is one of them."
+    )
+    if plan.exposed_to:
+        secret = _rounded_down(plan.noise_multiplier / plan.shortfall(plan.exposed_to))
+        text += (
+            " The shares were sized for colluding clients, at least at first, so epsilon counts only the noise that "
+            f"such nodes do not know, {secret} times the clip norm."
+        )
+    return text
 
 
 def _observers(plan: Plan) -> str:
@@ -30,7 +55,7 @@ def _observers(plan: Plan) -> str:
     return (
         "Each client added a share of the noise, and a secure sum showed the server only the noisy total. So the "
         "same guarantee holds against a server that follows the protocol, even if it pools what it knows with "
-        f"{plan.colluders} client{'s' * (plan.colluders > 1)}.{premise} A round needed {100 * plan.quorum:g}% of its "
+        f"{_colluders(plan)}{premise} A round needed {100 * plan.quorum:g}% of its "
         "clients, and was otherwise abandoned before unmasking. Against a server that breaks the protocol only a "
         f"client's own share counts, and epsilon is {rounded_up(plan.epsilon_against_cheating_server() or 0)}."
     )
@@ -50,7 +75,7 @@ def _mechanism(plan: Plan) -> str:
     text = (
         f"In each of {steps} {joins}, the table that encodes its {sent}{counted} was clipped to L2 norm "
         f"{plan.clip_norm:g}, and Gaussian noise of {'at least ' * (plan.noise == 'shared')}"
-        f"{math.floor(plan.noise_multiplier * 1000) / 1000:g} times that norm was added."
+        f"{_rounded_down(plan.noise_multiplier)} times that norm was added."
     )
     if plan.bands > 1:
         text += (

@@ -70,6 +70,8 @@ def _privacy(plan: Plan, facts: dict[str, Any]) -> Iterator[str]:
     yield f"  {plan.noise_multiplier:<10.4g}the multiplier that is accounted"
     yield f"  {facts['client_noise_multiplier']:<10.4g}added by each client"
     yield f"  {facts['total_noise_multiplier']:<10.4g}in a round's sum"
+    if plan.noise == "shared":
+        yield "  Real nodes that hold several clients each add more, since a colluder is then a whole node."
     void = " (void: the noise comes from the seed)" * (plan.repeatable_seed is not None)
     yield f"Epsilon for each {plan.unit} at delta {plan.delta:g}{void}"
     for observer, epsilon in {

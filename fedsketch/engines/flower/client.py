@@ -58,7 +58,7 @@ def _reply(node: Node, message: Message, context: Context) -> Message:
 
 @functools.lru_cache(maxsize=16)
 def _node(index: int, count: int, own: Settings, training: str) -> Node:
-    return Node(index, count, own, trusting=_is_simulated())
+    return Node(index, count, own, trusting=_is_simulated(), simulated=_is_simulated())
 
 
 def respond(message: Message, context: Context) -> Message:
@@ -71,4 +71,5 @@ def respond_with(message: Message, context: Context, model: nn.Module, dataset: 
     """The reply to `SketchStrategy` of a node that is one client. `model` is copied, and gets the server's weights."""
     index, count, own = _operators_choices(context, ("data-dir", "ledger", "device"))
     task = functools.partial(client_task, model, dataset, loss_fn, count)
-    return _reply(Node(index, count, own, task, trusting=_is_simulated()), message, context)
+    node = Node(index, count, own, task, trusting=_is_simulated(), simulated=_is_simulated())
+    return _reply(node, message, context)
