@@ -1,15 +1,20 @@
 """Secret, public and cyclic cohorts, and the noise that each is accounted with."""
 
 import dataclasses
+import json
 
 import pytest
 import torch
 
 from fedsketch import FedsketchError
+from fedsketch.engines import local
+from fedsketch.engines.preparation import prepare
 from fedsketch.privacy import accounting
 from fedsketch.privacy.plan import Plan
 from fedsketch.protocol import wire
+from fedsketch.protocol.settings import parse, read_file
 from fedsketch.protocol.wire import Kind
+from fedsketch.tasks import resolve
 from tests.federation import (
     Recording,
     federation_on,
@@ -52,7 +57,7 @@ def test_an_empty_secret_cohort_is_a_round_like_any_other():
 
 def test_public_cohorts_earn_no_amplification_and_the_server_cannot_change_them():
     values = {"unit": "client", "clients_per_round": 5, "rounds": 30, "noise_multiplier": 4, "compression": 1}
-    server, clients = federation_on(toy_task(clients=50), noise="worker", **values)
+    server, clients = federation_on(toy_task(clients=50), noise="worker", cohorts="sampled", **values)
     calls = server.calls
     everyone = {"cohort": torch.arange(50)}
     server.calls = lambda held: [
@@ -94,3 +99,50 @@ def test_cyclic_cohorts_give_each_client_one_turn_a_cycle_under_one_hash():
     assert len({server.replica.method.hash_seed(round) for round in range(7)}) == 3
     with pytest.raises(FedsketchError, match="bands needs server noise"):
         federation_on(toy_task(clients=10), **values, noise="worker", bands=2)
+
+
+@pytest.mark.parametrize(
+    ("values", "cohorts"),
+    [
+        ({"noise": "worker"}, "cyclic"),
+        ({"noise": "shared"}, "cyclic"),
+        ({"noise": "worker", "rounds": 3}, "cyclic"),
+        ({"noise": "worker", "cohorts": "sampled"}, "sampled"),
+        ({}, None),
+        ({"noise": "worker", "privacy": False}, None),
+        ({"noise": "worker", "clients": 8}, None),
+        ({"noise": "worker", "clients": 8, "clients_per_round": 6}, "sampled"),  # a cycle of one round
+        ({"noise": "worker", "clients": 7, "clients_per_round": 2}, "cyclic"),
+        ({"noise": "shared", "clients": 7, "clients_per_round": 2}, "sampled"),  # one would be alone in its turn
+        ({"noise": "shared", "clients": 2200, "clients_per_round": 900}, "sampled"),  # a turn would have 1,100
+    ],
+    ids=str,
+)
+def test_public_cohorts_take_turns_by_default_where_they_can(values, cohorts):
+    settings = resolve(parse({"task": "csv", "unit": "client", "clients": 2000} | values), 0)
+    assert (settings.cohorts, settings.bands) == (cohorts, None)
+    assert settings.compression == ("auto" if settings.privacy else 1)
+
+
+def test_default_cohorts_need_the_noise_of_one_round_a_cycle_even_before_the_first_is_over():
+    for rounds, turns in ((2, 1), (9, 3)):
+        values = {"unit": "client", "noise": "worker", "clients_per_round": 3, "rounds": rounds, "compression": "auto"}
+        server, clients = federation_on(toy_task(clients=12), **values)
+        assert server.setup.plan.noise_multiplier == accounting.calibrate(3, 1.0, turns, 1e-5)
+        assert [outcome.abandoned for outcome in play(server, Recording([clients]))] == [None] * rounds
+
+
+def test_a_run_that_stored_no_cohorts_keeps_sampling_them(tmp_path):
+    task, values = toy_task(clients=12), {"unit": "client", "noise": "worker", "clients-per-round": 3, "rounds": 4}
+    values |= {"compression": 2, "noise-multiplier": 4}
+    plan = local.run(parse(values | {"cohorts": "sampled", "out": tmp_path, "stop-after": 1}), task).server.setup.plan
+    for name, setting in (("journal", '"cohorts": "sampled", '), ("settings.toml", 'cohorts = "sampled"\n')):
+        stored = (tmp_path / name).read_text()
+        assert setting in stored
+        (tmp_path / name).write_text(stored.replace(setting, ""))
+    config, resume = read_file(tmp_path / "settings.toml"), {"resume": True, "out": tmp_path}
+    for asked in (config, resume, config | resume, values | resume):
+        assert prepare(parse(asked), "local", task).server.setup.plan == plan
+    by_hand = tmp_path / "mine.toml"
+    by_hand.write_text("format = 1\n" + "".join(f"{name} = {json.dumps(value)}\n" for name, value in values.items()))
+    assert (plan.cycle, prepare(parse(read_file(by_hand)), "local", task).server.setup.plan.cycle) == (None, 4)

@@ -27,7 +27,7 @@ def job_for(task, **values):
     return rehearse(parse({"device": "cpu", "noise_multiplier": 4, "repeatable_noise": True, **values}), task)
 
 
-SAMPLED = {"unit": "client", "clients_per_round": 4}
+SAMPLED = {"unit": "client", "clients_per_round": 4, "cohorts": "sampled"}
 RUNS = [
     *({"method": method, **roomy(method)} for method in METHODS),
     *({"method": method, "compression": 3, "bits": 8} for method in ("sketched-sgd", "pkk", "fetchsgd")),

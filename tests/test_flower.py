@@ -112,6 +112,17 @@ def test_the_strategy_stops_and_resumes_to_the_local_weights_from_the_initial_ar
         torch.testing.assert_close(weights, model.state_dict(), atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("settings", [{}, {"unit": "client"}, {"unit": "client", "examples": None}], ids=str)
+def test_a_node_with_an_empty_data_set_takes_part(settings):
+    def app(message, context):
+        return respond_with(message, context, network(), dataset(0) if context.node_config["full"] else [], LOSS)
+
+    grid = Grid(app, [{"full": index == 0} for index in range(3)])
+    strategy(noise="worker", quorum=1, out="out", **settings).start(grid, first_arrays(), 2)
+    assert json.loads(Path("out/summary.json").read_text())["updates"] == 2
+    assert ("examples" in Path("out/settings.toml").read_text()) == (not settings)
+
+
 @pytest.mark.parametrize("fate", ["", Error(5, "offline"), RecordDict({"fedsketch": ConfigRecord({"messages": [1]})})])
 def test_a_node_that_loses_a_letter_and_its_state_misses_one_round_and_returns(tmp_path, fate):
     ledgers = [new_ledger(tmp_path / f"{index}.ledger") for index in range(3)]
@@ -134,6 +145,7 @@ def test_a_node_that_loses_a_letter_and_its_state_misses_one_round_and_returns(t
         (lambda: strategy(ledger="mine"), "the server has no say"),
         (lambda: serve(None, context_of(run_config={"ledger": "mine"})), "the server has no say"),
         (lambda: strategy(task="csv"), "takes no task"),
+        (lambda: strategy(examples=None), "needs examples"),
         (lambda: strategy(rounds=5), "give num_rounds"),
         (lambda: strategy().start(None, first_arrays(), train_config=ConfigRecord({"lr": 1})), "no train_config"),
         (lambda: strategy().start(None, ArrayRecord(nn.Linear(2, 2).state_dict())), "the model's state dict"),

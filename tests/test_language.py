@@ -38,7 +38,9 @@ def test_each_role_is_a_client_and_the_test_roles_are_held_out(play):
     task = fedsketch.load_task("shakespeare", data_dir=play)
     said = {task.client_name(client): text_of(task.client_data(client)) for client in range(task.clients)}
     assert said == {"juliet": "ay me\n", "paris": "no\n", "romeo": LINE * 2}
-    assert (task.train_size, text_of(task.test_data)) == (5, (LINE.upper() * 2)[:64])
+    assert (task.train_size, text_of(task.test_data)) == (6, (LINE.upper() * 2)[:64])
+    fixed = fedsketch.load_task("shakespeare", data_dir=play, windows="fixed")  # these run on into the next speech
+    assert (fixed.train_size, text_of(fixed.test_data)) == (5, text_of(task.test_data))
     fewer = fedsketch.load_task("shakespeare", data_dir=play, clients=2)
     assert [text_of(fewer.client_data(client)) for client in (0, 1)] == ["ay me\n" + LINE * 2, "no\n"]
     assert fewer.client_name(0) == fewer.client_name(1)

@@ -28,6 +28,8 @@ def _require_own_choices(asked: Settings, own: Settings) -> None:
         "task": names_task or ":" in asked.task,
         "clients": own.clients is not None,
         "partition": ":" in asked.partition,
+        # Such windows protect a passage far less, and a ledger would charge the same for them.
+        "windows": own.windows is not None or (own.ledger and (asked.windows, asked.unit) == ("fixed", "example")),
         "model": own.model is not None or "/" in (asked.model or ""),
     }
     for name in filter(fixed.get, fixed):
@@ -56,7 +58,9 @@ def local_settings(asked: Settings, own: Settings, trusting: bool = False) -> Se
         _require_own_choices(asked, own)
     if own.data_dir is None:
         return asked
-    return asked.model_copy(update={"data_dir": own.data_dir, "client_column": own.client_column})
+    # A task may compare `examples` with its own count, and a server that chose it could ask for the count for free.
+    examples = asked.examples if trusting else own.examples
+    return asked.model_copy(update={"data_dir": own.data_dir, "client_column": own.client_column, "examples": examples})
 
 
 class Node:

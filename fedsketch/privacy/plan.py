@@ -25,6 +25,11 @@ LEAST_CLIP_NORM = 1e-6  # far above the values whose squares are lost in float32
 MOST_GAIN = 1e8  # by which the adaptive clip norm may move either way
 
 
+def quorum_of(members: int, share: float) -> int:
+    """How many of a cohort's members make a quorum."""
+    return math.ceil(share * members - 1e-9)
+
+
 @dataclass(frozen=True)
 class Plan:
     sample_rate: float  # of examples or of clients, by the unit
@@ -120,8 +125,7 @@ class Plan:
         return cohorts.in_turns(self.clients, self.cycle or 1, self.rounds)
 
     def fewest(self, members: int) -> int:
-        """How many of a cohort's members make a quorum."""
-        return math.ceil(self.quorum * members - 1e-9)
+        return quorum_of(members, self.quorum)
 
     # The noise
 

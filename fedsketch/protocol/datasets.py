@@ -102,11 +102,9 @@ class ClientDatasets:
             if self._nothing is None:
                 self._nothing = take(batch, [])
             return batch
-        if self._nothing is None:  # an empty batch still has shapes
+        if self._nothing is None:  # an empty batch has the others' shapes, if any has examples
             other = next(filter(None, map(self._read, self._keys)), None)
-            if other is None:
-                raise FedsketchError("every client's data set is empty")
-            self._nothing = take(other, [])
+            self._nothing = (torch.empty(0), torch.empty(0)) if other is None else take(other, [])
         return self._nothing
 
     def _read(self, key: Any) -> Batch | None:

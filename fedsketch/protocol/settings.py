@@ -19,9 +19,19 @@ OF_ONE_COMMAND = ("out", "engine", "ledger", "stop_after", "resume")  # a stored
 # They choose a task or an engine, so they mean nothing to a caller that brings its own model and data.
 OF_NAMED_TASKS = (
     "task", "model", "lora_rank", "data_dir", "test_data", "label", "client_column", "schema_file", "partition",
-    "dirichlet_alpha", "classes_per_client", "redraw_partition", "engine",
+    "dirichlet_alpha", "classes_per_client", "redraw_partition", "windows", "engine",
 )  # fmt: skip
 _PRIVACY_CHOICE = ("privacy", "epsilon", "noise_multiplier")
+# A run stores each of these whatever its value, as hardly a file that is written by hand does.
+_ALWAYS_STORED = {
+    "format",
+    "dirichlet-alpha",
+    "classes-per-client",
+    "redraw-partition",
+    "compressibility",
+    "eval-every",
+}
+OF_TEXT = ("shakespeare", "text")  # the tasks whose examples are windows
 _Method = Literal[
     "fresh", "fetchsgd", "none", "true-topk", "sketched-sgd", "tophcs", "local-topk", "pkk", "random-k", "signum",
     "fedavg",
@@ -41,6 +51,9 @@ class Settings(pydantic.BaseModel):
     label: str | None = Field(None, description="for csv: the column to predict")
     client_column: str | None = Field(None, description="for csv: the column that names each row's client")
     schema_file: Path | None = Field(None, description="for csv and images: ranges and categories, or public rows")
+    windows: Literal["paragraphs", "fixed"] | None = Field(
+        None, description="for text: examples are cut from each paragraph, or counted from a text's start"
+    )
     examples: int | None = Field(None, ge=1, description="the declared number of training examples, over all clients")
     clients: int | None = Field(None, ge=1, le=10**8, description="how many clients; 8 unless the data says")
     partition: str = Field("iid", description="iid, dirichlet, classes, or package.module:function")
@@ -166,8 +179,9 @@ class Settings(pydantic.BaseModel):
         return {spelled(name): value for name, value in self.model_dump(mode="json", exclude_none=True).items()}
 
     def as_stored(self) -> dict[str, Any]:
-        """The same, less what belongs to one command."""
-        return {key: value for key, value in self.as_mapping().items() if key not in map(spelled, OF_ONE_COMMAND)}
+        """The same, less what belongs to one command, and the number of examples where no sample rate needs it."""
+        left_out = {*map(spelled, OF_ONE_COMMAND), *["examples"] * (self.unit == "client")}
+        return {key: value for key, value in self.as_mapping().items() if key not in left_out}
 
     def as_toml(self) -> str:
         """A file for `--config`."""
@@ -215,13 +229,27 @@ def parse(values: Mapping[str, Any], overrides: Mapping[str, Any] | None = None)
     if top.get("privacy") is False or "epsilon" in top or "noise_multiplier" in top:
         base = {name: value for name, value in base.items() if name not in _PRIVACY_CHOICE}
     try:
-        return Settings(**{**base, **top})
+        settings = Settings(**{**base, **top})
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         reason = first["msg"].removeprefix("Value error, ")
         if first["loc"]:
             reason = f"{spelled(str(first['loc'][0]))} = {first['input']!r}: {reason[0].lower()}{reason[1:]}"
         raise FedsketchError(reason) from None
+    if settings.unit == "client":  # such a run does not store it, so a resumed one has nothing to compare it with
+        settings.model_fields_set.discard("examples")
+    return settings
+
+
+def with_first_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's stored settings, with the choices that release 0.1.0 made without storing them. Later runs store both."""
+    values = dict(stored)
+    if values.get("task") in OF_TEXT:
+        values.setdefault("windows", "fixed")
+    has_cohorts = values.get("unit") == "client" and values.get("clients-per-round") != values.get("clients")
+    if has_cohorts and values.get("privacy") and values.get("noise") in ("worker", "shared"):
+        values.setdefault("cohorts", "sampled")
+    return values
 
 
 def read_file(path: Path) -> dict[str, Any]:
@@ -233,7 +261,8 @@ def read_file(path: Path) -> dict[str, Any]:
         raise FedsketchError(f"cannot read the settings in {path}: {error}") from None
     if not values:
         raise FedsketchError(f"{path} holds no settings")
+    is_a_runs = values.keys() >= _ALWAYS_STORED
     version = values.pop("format", FORMAT)
     if version != FORMAT:
         raise FedsketchError(f"{path} is in settings format {version!r}, and this release reads format {FORMAT}")
-    return values
+    return with_first_defaults(values) if is_a_runs else values

@@ -12,7 +12,7 @@ from fedsketch.privacy import accounting, secure_sum
 from fedsketch.privacy.plan import Plan
 from fedsketch.protocol import wire
 from fedsketch.protocol.quantising import SCALE_BITS
-from fedsketch.protocol.settings import Settings, parse
+from fedsketch.protocol.settings import Settings, parse, with_first_defaults
 
 _COUNT_ERROR = 0.05  # the deviation that the noisy share of unclipped units should have
 _COUNT_SHARES = (0.01, 0.3)  # the most takes 5% off the table's bound
@@ -162,7 +162,7 @@ class Setup:
     def from_json(cls, text: str | bytes) -> "Setup":
         fields = json.loads(text)
         plan = replace(Plan(**fields["plan"]), nodes=None, exposed_to=None)  # on these, nobody's word is taken
-        return cls(parse(fields["settings"]), plan)
+        return cls(parse(with_first_defaults(fields["settings"])), plan)
 
     @classmethod
     def from_start(cls, start: wire.Message) -> "Setup":

@@ -25,16 +25,17 @@ class Task:
     loss: LossFn  # (model, batch) -> one loss for each example
     score: Callable[[nn.Module, Batch], dict[str, Tensor]]  # each metric, for each example
     client_data: Callable[[int], Batch]  # all of a client's examples; no example belongs to two clients
-    train_size: int  # over all clients, and public
+    train_size: int  # over all clients, and public. Where the unit is the client it is not used, and may be 0
     clients: int
     test_data: Batch | None = None  # the server's own, and public
     model: str = ""  # the name of the network, among those of the task
     redrawn_data: Callable[[int, int], Batch] | None = None  # by client and epoch, if examples change clients
     client_name: Callable[[int], str] = lambda _: "unnamed"  # in a ledger: the same in every run on this data
     files: Mapping[str, bytes] = field(default_factory=dict)  # public files that a run stores beside its model
+    example: str = "an item of a client's data set"  # what one is, for the privacy statement
 
     def __post_init__(self) -> None:
-        if self.clients < 1 or self.train_size < 1:
+        if self.clients < 1 or self.train_size < 0:
             raise FedsketchError(
                 f"a task needs clients and training examples, and has {self.clients} and {self.train_size}"
             )

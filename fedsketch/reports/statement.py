@@ -5,6 +5,7 @@ import math
 from fedsketch import __version__
 from fedsketch.privacy import accounting
 from fedsketch.privacy.plan import Plan
+from fedsketch.protocol.task import Task
 
 
 def _rounded_down(multiplier: float) -> str:
@@ -90,7 +91,8 @@ def _mechanism(plan: Plan) -> str:
     return f"{text} Epsilon is an upper bound from the privacy loss distribution (fedsketch {__version__})."
 
 
-def privacy_statement(plan: Plan, train_size: int) -> list[str]:
+def privacy_statement(plan: Plan, train_size: int, example: str = Task.example) -> list[str]:
+    """`example` says what one is. Where the unit is the client, nothing here depends on `train_size`."""
     epsilon = plan.epsilon()
     if epsilon is None:
         return ["Privacy: none. No noise was added, so the model and the messages may reveal training examples."]
@@ -101,15 +103,17 @@ def privacy_statement(plan: Plan, train_size: int) -> list[str]:
             f"knows it can remove them. With secret noise this run would have been {guarantee}."
         ]
     neighbours, units, several = "adding or removing one training example", train_size, "with several examples"
+    public = "numbers of examples and clients"
     if plan.unit == "client":
+        public = "number of clients"
         neighbours = "adding or removing all the data of one client (a removed client sends zero)"
         units, several = plan.clients, "whose data lies on several clients"
     paragraphs = [
         f"Privacy: this run is {guarantee} for {neighbours}, against anyone who sees the model or the broadcasts, "
-        "other clients included.",
+        f"other clients included. One example is {example}.",
         _observers(plan),
         _mechanism(plan),
-        "The numbers of examples and clients, the test set and which clients were reachable are treated as public, and "
+        f"The {public}, the test set and which clients were reachable are treated as public, and "
         f"timing is not covered. Other runs on the same data, tuning included, spend more, and a person {several} is "
         "protected less.",
     ]

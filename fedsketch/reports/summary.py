@@ -29,7 +29,7 @@ def headline(metrics: dict[str, float]) -> str:
 
 def statement(server: Server, task: Task) -> list[str]:
     warning = [compressibility.WARNING] if server.setup.settings.compressibility else []
-    return privacy_statement(server.setup.plan, task.train_size) + warning
+    return privacy_statement(server.setup.plan, task.train_size, task.example) + warning
 
 
 def _number(value: float | None) -> float | None:

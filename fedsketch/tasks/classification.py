@@ -57,6 +57,7 @@ def load(request: Request) -> Task:
         train_size=len(labels),
         clients=clients,
         model=model,
+        example="a picture",
         redrawn_data=client_data if settings.redraw_partition else None,
         client_name=lambda _: settings.task,  # examples change clients from run to run
     )

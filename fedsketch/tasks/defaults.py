@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from fedsketch.errors import FedsketchError
 from fedsketch.methods import METHODS
+from fedsketch.privacy import secure_sum
 from fedsketch.privacy.correlated import MOST_BANDS
-from fedsketch.privacy.plan import Plan
-from fedsketch.protocol.settings import Settings, spelled
+from fedsketch.privacy.plan import Plan, quorum_of
+from fedsketch.protocol.settings import OF_TEXT, Settings, spelled
 from fedsketch.protocol.setup import cycle_of, expected_units
 from fedsketch.tasks.registry import OWN_FILES
 
@@ -73,11 +74,35 @@ def _recipe(settings: Settings) -> _Recipe:
     return _RECIPES.get((task, settings.model or ""), _PRETRAINED if "/" in (settings.model or "") else _GENERIC)
 
 
+def _cohorts(settings: Settings) -> str | None:
+    """Public cohorts amplify nothing, and in turns the busiest client joins the fewest rounds."""
+    clients = settings.clients or 1
+    if settings.unit != "client" or not settings.privacy or settings.noise == "server":
+        return None
+    if expected_units(settings) >= clients:
+        return None
+    cycle = cycle_of(settings.model_copy(update={"cohorts": "cyclic"})) or 1
+    if cycle == 1:  # every client would join every round
+        return "sampled"
+    if settings.noise == "shared":  # the clients of a turn that a secure sum cannot take would never train
+        assert settings.quorum and settings.colluders
+        smallest, largest = clients // cycle, math.ceil(clients / cycle)
+        if quorum_of(smallest, settings.quorum) <= settings.colluders or largest > secure_sum.MOST_MEMBERS:
+            return "sampled"
+    return "cyclic"
+
+
+def _noise_is_correlated(settings: Settings) -> bool:
+    return settings.cohorts == "cyclic" and settings.privacy and settings.noise == "server"
+
+
 def _compression(settings: Settings) -> float | str | None:
     if "compression" not in METHODS[settings.method].takes:
         return None
     if settings.sends_tables:
-        return _recipe(settings).compression or ("auto" if settings.privacy and settings.cohorts != "cyclic" else 1.0)
+        return _recipe(settings).compression or (
+            "auto" if settings.privacy and not _noise_is_correlated(settings) else 1.0
+        )
     return _recipe(settings).compression or 10.0
 
 
@@ -116,6 +141,8 @@ def resolve(settings: Settings, train_size: int) -> Settings:
     recipe, method, clients = _recipe(settings), METHODS[settings.method], settings.clients or 1
     settings = _filled(settings, **{name: value for name, value in method.takes.items() if name != "rows"})
     if settings.unit == "example":
+        if train_size == 0:
+            raise FedsketchError("the clients hold no examples, and a sample rate needs their number: give --examples")
         batch_size = recipe.batch_size or min(math.ceil(train_size / 10), _LARGEST_BATCH)
         rounds = math.ceil(recipe.rounds / (settings.local_steps or 1))
         settings = _filled(settings, rounds=rounds, batch_size=min(batch_size, train_size))
@@ -124,20 +151,23 @@ def resolve(settings: Settings, train_size: int) -> Settings:
         settings = _filled(
             settings, rounds=recipe.client_rounds, clients_per_round=min(cohort, clients), local_steps=1, local_lr=0.05
         )
-    settings = _filled(settings, compression=_compression(settings), noise=method.traits.least_noise(settings.unit))
-    correlated = settings.cohorts == "cyclic" and settings.privacy and settings.noise == "server"
+    # Each of these steps reads what the one before it has filled in.
+    settings = _filled(settings, noise=method.traits.least_noise(settings.unit))
+    shared = settings.noise == "shared"
+    settings = _filled(settings, colluders=1 if shared else None, quorum=0.75 if shared else 0.5)
+    settings = _filled(settings, cohorts=_cohorts(settings))
+    settings = _filled(settings, compression=_compression(settings))
     return _filled(
         _with_rows(_filled(settings, bits=_bits(settings))),
         rows=method.takes.get("rows"),
         sketch_error=0.05 if settings.compression == "auto" else None,
         clip_norm=0.1 if settings.privacy else None,
         epsilon=3.0 if settings.privacy and settings.noise_multiplier is None else None,
-        colluders=1 if settings.noise == "shared" else None,
-        quorum=0.75 if settings.noise == "shared" else 0.5,
         eval_every=max(1, (settings.rounds or 1) // recipe.evaluations),
         momentum=recipe.momentum,
-        bands=min(cycle_of(settings) or 1, MOST_BANDS) if correlated else None,
-        examples=train_size if settings.task in OWN_FILES else None,
+        bands=min(cycle_of(settings) or 1, MOST_BANDS) if _noise_is_correlated(settings) else None,
+        examples=train_size if settings.task in OWN_FILES and settings.unit == "example" else None,
+        windows="paragraphs" if settings.task in OF_TEXT else None,
     )
 
 

@@ -1,6 +1,7 @@
 """Users' own files: which ones count, which client each belongs to, and which clients this process holds."""
 
 import unicodedata
+import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -44,10 +45,14 @@ def files_in(path: Path, suffixes: Collection[str]) -> list[Path]:
     return found
 
 
+def name_of(path: Path) -> str:
+    return key(path.resolve().name if path.name in ("", "..") else path.name if path.is_dir() else path.stem)
+
+
 def by_name(paths: Iterable[Path]) -> dict[str, Path]:
     named: dict[str, Path] = {}
     for path in paths:
-        name = key(path.resolve().name if path.name in ("", "..") else path.name if path.is_dir() else path.stem)
+        name = name_of(path)
         if named.setdefault(name, path) != path:
             raise FedsketchError(f"{named[name]} and {path} both have the name {name!r}")
     return named
@@ -69,25 +74,34 @@ def read_text(path: Path) -> str:
 
 
 class Roster(Generic[Source]):
-    """Numbers the clients that `find` sees in the data folder by name, and reads one when it is asked for."""
+    """Numbers the clients that `find` sees in the data folder by name, and reads one when it is asked for.
+
+    Whether a client has examples changes nothing here: a node whose folder holds nothing is one client with none.
+    """
 
     def __init__(
         self,
         request: Request,
         find: Callable[[Path], Mapping[str, Source]],
         read: Callable[[Source], Batch],
+        nothing: Source,
         count: Callable[[Source], int] | None = None,
     ) -> None:
+        """`nothing` is the source of a client without examples."""
         settings, self._read = request.settings, read
-        if settings.data_dir is None and (request.node or not (settings.clients and settings.examples)):
+        counts = settings.unit == "example" and not (settings.examples or request.node)  # for the server's sample rate
+        if settings.data_dir is None and (request.node or counts or not settings.clients):
             raise FedsketchError(
                 f"task {settings.task} needs --data-dir; only a server can do without, given --clients and --examples"
             )
         found = sorted(find(settings.data_dir).items()) if settings.data_dir else []
+        if settings.data_dir and not found:
+            if request.node is None:
+                raise FedsketchError(f"{settings.data_dir} holds no client's data")
+            warnings.warn(f"{settings.data_dir} holds no data, and takes part as a client with none", stacklevel=1)
+            found = [(name_of(settings.data_dir), nothing)]
         self.clients = settings.clients or len(found)
         numbers = range(len(found))
-        if settings.data_dir and not found:
-            raise FedsketchError(f"{settings.data_dir} holds no client's data")
         if settings.data_dir and (len(found) != self.clients or not request.may_hold_all):
             if request.node is None:
                 raise FedsketchError(f"clients is {self.clients}, but {settings.data_dir} holds {len(found)}")
@@ -99,8 +113,8 @@ class Roster(Generic[Source]):
                 )
         self._held = dict(zip(numbers, found, strict=True))
         count = count or (lambda source: size_of(read(source)))
-        self.examples = settings.examples or sum(count(source) for _, source in found)
-        if self.examples == 0:
+        self.examples = sum(count(source) for _, source in found) if counts else settings.examples or 0
+        if counts and self.examples == 0:
             raise FedsketchError(f"{settings.data_dir} holds no examples")
 
     def name(self, client: int) -> str:

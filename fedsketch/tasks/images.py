@@ -34,7 +34,9 @@ class Schema(schemas.Strict):
 def load(request: Request) -> Task:
     model = request.model(("cnn", "linear", "mlp"))
     schema = schemas.resolve(request, Schema, _derive)
-    roster = Roster(request, _clients, partial(_read, schema), lambda folder: len(_labelled(schema, folder)))
+    roster = Roster[Path | None](
+        request, partial(_clients, schema), partial(_read, schema), None, lambda folder: len(_labelled(schema, folder))
+    )
     test_data = None
     if path := schemas.test_path(request):
         test_data = _read(schema, path)
@@ -46,6 +48,7 @@ def load(request: Request) -> Task:
         score=score,
         test_data=test_data,
         model=model,
+        example="a picture",
         files=schemas.files_of(schema),
         **roster.fields(),
     )
@@ -66,17 +69,17 @@ def _folders(parent: Path) -> dict[str, Path]:
     return by_name(found)
 
 
-def _clients(root: Path) -> dict[str, Path]:
-    """A folder with no third level is a single client's own."""
+def _clients(schema: Schema, root: Path) -> dict[str, Path]:
+    """A folder with no third level is a single client's own. With no pictures either, its folders' names decide."""
     folders = _folders(root)
-    if folders and not any(path.is_dir() for folder in folders.values() for path in entries(folder)):
-        return by_name([root])
-    return folders
+    below = [path for folder in folders.values() for path in entries(folder)]
+    holds_classes = not any(map(Path.is_dir, below)) if below else folders.keys() <= set(map(key, schema.classes))
+    return by_name([root]) if folders and holds_classes else folders
 
 
-def _labelled(schema: Schema, folder: Path) -> list[tuple[Path, int]]:
+def _labelled(schema: Schema, folder: Path | None) -> list[tuple[Path, int]]:
     labels, pictures = {key(name): label for label, name in enumerate(schema.classes)}, []
-    for name, path in _folders(folder).items():
+    for name, path in _folders(folder).items() if folder else ():
         if name not in labels:
             raise FedsketchError(f"{path} is not among the schema's classes {schema.classes}")
         pictures += [(file, labels[name]) for file in files_in(path, _SUFFIXES)]
@@ -99,7 +102,7 @@ def _opened(path: Path) -> Image.Image:
     return image
 
 
-def _read(schema: Schema, folder: Path) -> tuple[Tensor, Tensor]:
+def _read(schema: Schema, folder: Path | None) -> tuple[Tensor, Tensor]:
     pictures = _labelled(schema, folder)
     pixels = np.empty((len(pictures), schema.channels, schema.height, schema.width), np.uint8)
     for row, (path, _) in zip(pixels, pictures, strict=True):

@@ -12,9 +12,12 @@ from torch import Tensor, nn
 
 from fedsketch.errors import FedsketchError
 from fedsketch.tasks import networks, pretrained
+from fedsketch.tasks.passages import CONTEXT, passages
 from fedsketch.tasks.request import Request
 
 WINDOW = 32
+_LONGEST_PASSAGE = 8 * WINDOW  # in characters, so that a passage's last window pads little of it
+_CHARACTERS_IN_A_TOKEN = 4  # of a pretrained model, roughly
 _PADDING = -100
 _SCORED_AT_ONCE = 16  # a window's logits take 6 MB with GPT-2's vocabulary
 Windows = tuple[Tensor, Tensor]  # tokens, and the token after each
@@ -48,8 +51,28 @@ class Language:
     build_model: Callable[[], nn.Module]
     tokenise: Callable[[str], Sequence[int]]  # fixed in advance, never fitted on the clients' text
     most_test_windows: int
+    longest_passage: int | None = _LONGEST_PASSAGE  # None: windows are counted from the start of each text
 
     def windows(self, texts: Iterable[str]) -> Windows:
+        """The training examples. Each passage is cut by itself, so an edit does not shift the others' windows."""
+        if longest := self.longest_passage:
+            texts = (passage for text in texts for passage in passages(text, longest))
+        return self._cut(texts)
+
+    @property
+    def example(self) -> str:
+        """What one is, for the privacy statement."""
+        if self.longest_passage is None:
+            return (
+                f"a window of up to {WINDOW} tokens, counted from the start of its text; an edit may shift all the "
+                "later windows, so it is not protected as one example is"
+            )
+        return (
+            f"a window of up to {WINDOW} tokens of one paragraph; an edit changes the windows of its own paragraph "
+            f"within {2 * self.longest_passage + CONTEXT} characters of it, usually a few, and so is protected less"
+        )
+
+    def _cut(self, texts: Iterable[str]) -> Windows:
         """No token is in two windows, and no window spans two texts. A text's last window is padded."""
         parts = [np.zeros(0, np.int64)]
         for text in texts:
@@ -61,7 +84,7 @@ class Language:
 
     def test_windows(self, texts: Iterable[str]) -> Windows:
         """Full windows only, so that their mean is a mean over tokens, and evenly spaced if they are many."""
-        tokens, targets = self.windows(texts)
+        tokens, targets = self._cut(texts)
         (full,) = torch.where(targets[:, -1] != _PADDING)
         if not len(full):
             raise FedsketchError(f"the test set has no text of {WINDOW} tokens or more")
@@ -70,17 +93,25 @@ class Language:
         return tokens[chosen], targets[chosen]
 
     def fields(self) -> dict[str, Any]:
-        """The part of a Task that concerns its model."""
-        return {"model": self.model, "build_model": self.build_model, "loss": loss, "score": score}
+        """The part of a Task that concerns its model and its windows."""
+        return {
+            "model": self.model,
+            "build_model": self.build_model,
+            "loss": loss,
+            "score": score,
+            "example": self.example,
+        }
 
 
 def choose(request: Request, encoding: str) -> Language:
     """A character model reads the bytes of `encoding`."""
     name, rank = request.settings.model or "", request.settings.lora_rank
+    longest = None if request.settings.windows == "fixed" else _LONGEST_PASSAGE
     if "/" in name:
-        return Language(name, partial(pretrained.model, name, rank), pretrained.tokeniser(name), 256)
+        longest = longest and longest * _CHARACTERS_IN_A_TOKEN
+        return Language(name, partial(pretrained.model, name, rank), pretrained.tokeniser(name), 256, longest)
     name = request.model([*networks.FOR_CHARACTERS, "a Hugging Face name or folder with a / in it"])
     if rank:
         raise FedsketchError(f"lora-rank is for a pretrained model, such as distilbert/distilgpt2, and not for {name}")
     build = partial(networks.FOR_CHARACTERS[name], 128 if encoding == "ascii" else 256)
-    return Language(name, build, lambda text: text.encode(encoding, errors="replace"), 4096)
+    return Language(name, build, lambda text: text.encode(encoding, errors="replace"), 4096, longest)

@@ -13,14 +13,17 @@ from fedsketch.tasks.request import Request
 # The module whose `load` builds the task, and which of the settings that only some tasks read it takes.
 _LOADERS = {
     **dict.fromkeys(DATA_SETS, ("classification", ("partition", "redraw_partition"))),
-    "shakespeare": ("shakespeare", ("lora_rank",)),
+    "shakespeare": ("shakespeare", ("lora_rank", "windows")),
     "csv": ("tables", ("test_data", "schema_file", "label", "client_column")),
     "images": ("images", ("test_data", "schema_file")),
-    "text": ("text", ("test_data", "lora_rank")),
+    "text": ("text", ("test_data", "lora_rank", "windows")),
 }
+BUILT_IN = (*DATA_SETS, "shakespeare")  # public data
 WITH_SCHEMA = ("csv", "images")
 OWN_FILES = (*WITH_SCHEMA, "text")
-_OPTIONAL = ("lora_rank", "test_data", "label", "client_column", "schema_file", "partition", "redraw_partition")
+_OPTIONAL = (
+    "lora_rank", "windows", "test_data", "label", "client_column", "schema_file", "partition", "redraw_partition",
+)  # fmt: skip
 
 
 def load_task(

@@ -20,15 +20,15 @@ def is_held_out(role: str) -> bool:
     return hashlib.sha256(role.encode()).digest()[0] % 10 == 0
 
 
-def _roles(path: Path) -> dict[str, str]:
-    """All that each role says. Speeches lie between empty lines and begin with `NAME:`."""
-    roles: dict[str, str] = defaultdict(str)
+def _roles(path: Path) -> dict[str, list[str]]:
+    """Each role's speeches. They lie between empty lines and begin with `NAME:`."""
+    roles: dict[str, list[str]] = defaultdict(list)
     for speech in re.split(r"\n\s*\n", read_text(path).strip()):
         heading, _, words = speech.partition("\n")
         if not heading.rstrip().endswith(":"):
             raise FedsketchError(f"{path} is not a play: a speech begins with {heading[:60]!r}, and not with 'NAME:'")
         if words:
-            roles[key(heading.rstrip()[:-1])] += f"{words}\n"
+            roles[key(heading.rstrip()[:-1])].append(f"{words}\n")
     return roles
 
 
@@ -37,11 +37,13 @@ def load(request: Request) -> Task:
     path = settings.data_dir or download.cached("shakespeare/input.txt", URL, SHA256, 2_000_000)
     roles = _roles(path / "input.txt" if path.is_dir() else path)
     names = sorted(role for role in roles if not is_held_out(role))
-    held_out = [roles[role] for role in sorted(roles) if is_held_out(role)]
+    held_out = ["".join(roles[role]) for role in sorted(roles) if is_held_out(role)]
     clients = settings.clients or len(names)
     if not 0 < clients <= len(names):
         raise FedsketchError(f"{path} has {len(names)} roles to train on, which is too few for {clients or 1} clients")
-    data = [chosen.windows(roles[role] for role in names[client::clients]) for client in range(clients)]
+    if chosen.longest_passage is None:  # windows then run on from one of a role's speeches into the next
+        roles = {role: ["".join(speeches)] for role, speeches in roles.items()}
+    data = [chosen.windows(x for role in names[client::clients] for x in roles[role]) for client in range(clients)]
     examples = sum(len(tokens) for tokens, _ in data)
     request.require_examples(examples)
     return Task(

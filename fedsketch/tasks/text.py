@@ -14,7 +14,7 @@ _SUFFIXES = (".txt", ".md")
 
 def load(request: Request) -> Task:
     chosen = language.choose(request, "utf-8")
-    roster = Roster(request, _clients, lambda path: chosen.windows(_texts(path)))
+    roster = Roster[Path | None](request, _clients, lambda path: chosen.windows(_texts(path) if path else []), None)
     path = schemas.test_path(request)
     return Task(test_data=chosen.test_windows(_texts(path)) if path else None, **chosen.fields(), **roster.fields())
 

@@ -13,6 +13,7 @@ from fedsketch.protocol.steering import energies, error_factors
 from fedsketch.protocol.tables import Tables
 from fedsketch.protocol.task import Task
 from fedsketch.sketch.factored import FactoredSketch
+from fedsketch.tasks.registry import BUILT_IN
 
 _EXAMPLES, _ALONE = 1024, 32  # of the test set: how many are summed, and how many tables are measured one by one
 
@@ -27,10 +28,14 @@ def _of_examples(replica: Replica, task: Task, data: Batch, order: Tensor) -> tu
 
 
 def _of_clients(replica: Replica, task: Task, data: Batch, order: Tensor) -> tuple[list[Tensor], Tensor, int]:
-    """The test set is dealt out to clients of the mean size, or to two if it is too small for that."""
+    """The test set is dealt out to clients of the mean size, or to two if it is too small for that.
+
+    The size of users' own data is not public unless they declare it, so the test set's then stands in for it.
+    """
     settings, method = replica.settings, replica.method
     assert settings.local_lr is not None
-    each = max(1, min(task.train_size // task.clients, len(order) // 2))
+    examples = settings.examples or (task.train_size if settings.task in BUILT_IN else len(order))
+    each = max(1, min(examples // task.clients, len(order) // 2))
     shares = order[: each * min(_ALONE, len(order) // each)].split(each)
     clients = ((seed, mapped(take(data, share), lambda x: x.to(replica.device))) for seed, share in enumerate(shares))
     steps = settings.local_steps or 1

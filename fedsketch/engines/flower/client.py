@@ -23,7 +23,10 @@ from fedsketch.protocol.settings import Settings, parse
 # Simulated nodes have no config of their own, and one person starts them and the server.
 SIMULATION_VARIABLE, LEDGER_VARIABLE = "FEDSKETCH_SIMULATION", "FEDSKETCH_LEDGER"
 _STATE = "fedsketch"
-_OWN = ("task", "model", "partition", "data-dir", "clients", "client-column", "schema", "label", "ledger", "device")
+_OWN = (
+    "task", "model", "partition", "data-dir", "clients", "client-column", "schema", "label", "windows", "ledger",
+    "device",
+)  # fmt: skip
 
 
 def _is_simulated() -> bool:

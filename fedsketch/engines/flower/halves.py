@@ -54,5 +54,5 @@ def client_task(
     if {name: x.shape for name, x in frozen.items()} != {name: x.shape for name, x in _frozen(model).items()}:
         raise FedsketchError("this node's model and the server's differ in their buffers or frozen parameters")
     model.load_state_dict(frozen, strict=False)
-    alone = Task.from_datasets(model, [dataset], loss_fn, examples=asked.examples or 1)
+    alone = Task.from_datasets(model, [dataset], loss_fn, examples=0)  # a node has no use for the number
     return dataclasses.replace(alone, clients=nodes, client_data=lambda _: alone.client_data(0))

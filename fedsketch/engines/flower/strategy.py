@@ -27,13 +27,19 @@ _ONLY_START = "a round may take several exchanges and must be accounted, so call
 class SketchStrategy(Strategy):
     """Private, compressed training, by default at epsilon 3 for each example. Nodes answer with `respond_with`.
 
-    `clients` and `examples`, over all clients, are declared and public. `settings` are the command's, with `_` for `-`.
+    `clients` and `examples`, over all clients, are declared and public. Where the unit is the client, `examples` may be
+    left out, and is never used. `settings` are the command's, with `_` for `-`.
     """
 
-    def __init__(self, model: nn.Module, *, clients: int, examples: int, **settings: Any) -> None:
+    def __init__(self, model: nn.Module, *, clients: int, examples: int | None = None, **settings: Any) -> None:
         require_module(model)
         self._model, self._values = model, {"clients": clients, "examples": examples, **settings}
-        given = server_settings(self._values).model_fields_set
+        parsed = server_settings(self._values)
+        given = parsed.model_fields_set
+        if parsed.unit == "client":
+            del self._values["examples"]
+        elif examples is None:
+            raise FedsketchError("SketchStrategy needs examples, their number over all clients, for the sample rate")
         if idle := [name for name in OF_NAMED_TASKS if name in given]:
             raise FedsketchError(f"SketchStrategy runs your own objects, so it takes no {spelled(idle[0])}")
         if given & {"rounds", "timeout"}:
@@ -53,8 +59,8 @@ class SketchStrategy(Strategy):
         if train_config or evaluate_config:
             raise FedsketchError("nodes read no train_config or evaluate_config: give settings to SketchStrategy")
         settings = server_settings(self._values | {"task": "python", "rounds": num_rounds, "timeout": timeout})
-        assert settings.clients and settings.examples
-        task = server_task(self._model, initial_arrays.to_torch_state_dict(), settings.clients, settings.examples)
+        assert settings.clients
+        task = server_task(self._model, initial_arrays.to_torch_state_dict(), settings.clients, settings.examples or 0)
         job, result = prepare(settings, "flower", task), Result()
         replica = job.server.replica
         self.summary()

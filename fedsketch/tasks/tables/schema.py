@@ -90,6 +90,7 @@ def derive(path: Path, settings: Settings) -> dict[str, Any]:
     sheets = [(sheet, list(data_rows(sheet))) for sheet in read_sheets(path, [settings.label])]
     if not any(rows for _, rows in sheets):
         raise FedsketchError(f"{path} holds no rows")
+    sheets = [(sheet, rows) for sheet, rows in sheets if sheet.lines]  # a blank file names no columns
     # Semicolons suggest decimal commas, but some programs write them with points; tabs suggest nothing.
     marks = {
         "".join(readings(cell)) for sheet, rows in sheets if sheet.delimiter != "," for _, row in rows for cell in row

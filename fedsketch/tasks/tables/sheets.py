@@ -59,8 +59,14 @@ def _cells(line: str, delimiter: str) -> list[str] | None:
 
 
 def read_sheet(path: Path, columns: Collection[str]) -> Sheet:
-    """The header is the first line that names all the columns. Titles and `sep=;` lie above it."""
-    lines = list(enumerate(read_text(path).split("\n"), 1))
+    """The header is the first line that names all the columns. Titles and `sep=;` lie above it.
+
+    A blank file is a sheet with no rows.
+    """
+    text = read_text(path)
+    if not text.strip():
+        return Sheet(path, _DELIMITERS[0], list({key(name): name for name in columns}.values()), [])
+    lines = list(enumerate(text.split("\n"), 1))
     absent, nearest = list(columns), ""
     for number, line in lines[:_LINES_ABOVE_HEADER]:
         for delimiter in _DELIMITERS:

@@ -31,12 +31,13 @@ def load(request: Request) -> Task:
         raise FedsketchError(f"label is {settings.label!r}, but the schema's label is {schema.label!r}")
     roster: Roster
     if settings.client_column:
-        roster = Roster(request, partial(_by_column, settings.client_column, schema), partial(encode, schema))
+        roster = Roster(request, partial(_by_column, settings.client_column, schema), partial(encode, schema), [])
     else:
         roster = Roster(
             request,
             lambda path: by_name(files_in(path, SUFFIXES)),
-            lambda path: encode(schema, [read_sheet(path, schema.columns)]),
+            lambda path: encode(schema, [read_sheet(path, schema.columns)] if path else []),
+            None,
         )
     test_data = None
     if path := schemas.test_path(request):
@@ -51,6 +52,7 @@ def load(request: Request) -> Task:
         score=regression.score if regression else score,
         test_data=test_data,
         model=model,
+        example="a row of a CSV file",
         files=schemas.files_of(schema),
         **roster.fields(),
     )
@@ -61,13 +63,15 @@ def _regression(unit: float) -> Objective:
 
 
 def _by_column(name: str, schema: Schema, path: Path) -> dict[str, list[Sheet]]:
+    """A row that holds only a client's name is no example. It keeps a client without any on the list."""
     clients = defaultdict(list)
     for sheet in read_sheets(path, [*schema.columns, name]):
-        place, texts, lines = sheet.column(name), dict(sheet.lines), defaultdict(list)
+        place, texts, lines = sheet.column(name), dict(sheet.lines), defaultdict[str, list](list)
         for line, cells in sheet.rows():
             if not cells[place]:
                 raise sheet.error(line, f"column {name!r} names no client")
-            lines[category(cells[place])].append((line, texts[line]))
+            only_names = sum(map(bool, cells)) == 1 and key(name) != key(schema.label)
+            lines[category(cells[place])] += [] if only_names else [(line, texts[line])]
         for client, own in lines.items():
             clients[client].append(replace(sheet, lines=own))
     return clients
