@@ -113,7 +113,7 @@ class Hub:
                 f"this run's noise was sized for colluding clients, and gives no guarantee against one of {count} "
                 "nodes: give each client a node of its own, or start a new run"
             )
-        self._server.setup = setup
+        self._server.setup = self._server.replica.setup = setup
         if exposed_to:
             _LOG.warning("this run's noise was sized for colluding clients: against nodes, epsilon is %.3g", epsilon)
         elif (factor := setup.plan.shortfall(nodes)) > 1:
