@@ -6,7 +6,7 @@ class FedsketchError(ValueError):
 
 
 class Diverged(FedsketchError):
-    """Private: weights or gradients are no longer finite."""
+    """Private: training has blown up, or is sure to."""
 
     def __init__(self, what: str) -> None:
         super().__init__(f"{what}: lower the learning rate")

@@ -1,21 +1,24 @@
 """The server's loop, which every engine runs: rounds, checkpoints, and stopping so that the run can go on."""
 
 import contextlib
+import dataclasses
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 
+from fedsketch.engines.health import Baseline, DivergenceGuard, LearningCheck
 from fedsketch.engines.hub import Hub, Link
 from fedsketch.engines.preparation import Job
 from fedsketch.errors import Diverged, FedsketchError
 from fedsketch.protocol import checkpoints
+from fedsketch.protocol.evidence import Tally
+from fedsketch.protocol.server import Outcome
 from fedsketch.reports import folder
 
 _MOST_ABANDONED = 3  # in a row: each spends epsilon and gains nothing
 _CHECKPOINT_SHARE = 0.02  # of the time
-_BLOWN_UP = 10  # times the first weights' norm, in a run that went on to diverge
 
 
 @contextlib.contextmanager
@@ -37,26 +40,27 @@ def _stop_requests() -> Iterator[threading.Event]:
             signal.signal(number, handler)
 
 
-def _norm(job: Job) -> float:
-    return float(job.server.replica.weights.norm())
-
-
 class _Run:
-    def __init__(self, job: Job, hub: Hub, totals: dict) -> None:
+    def __init__(self, job: Job, hub: Hub, baseline: Baseline, totals: dict) -> None:
         from fedsketch.reports.report import Report  # clients do without TensorBoard
 
         self._job, self._hub, self._server = job, hub, job.server
         self.report = Report(job.server, job.task, job.out, totals)
-        self._checkpoint_due, self.saved_norm = 0.0, _norm(job)
+        self._guard = DivergenceGuard(job.server, baseline, self.report.warn)
+        self._tally = Tally(**totals.get("evidence", {}))
+        self.learning = LearningCheck(job.server.replica, baseline, self._tally, self.report.warn)
+        self._checkpoint_due = 0.0
 
     def checkpoint(self) -> None:
         began = time.monotonic()
-        checkpoints.save(self._job.out, self._server, self.report.totals())
-        self.saved_norm = _norm(self._job)
+        totals = self.report.totals() | {"evidence": dataclasses.asdict(self._tally)}
+        checkpoints.save(self._job.out, self._server, totals)
         self._checkpoint_due = time.monotonic() + max(0.1, (time.monotonic() - began) / _CHECKPOINT_SHARE)
 
     def play(self, last: int, stop: threading.Event, goes_on: Callable[[], bool]) -> None:
         replica, every, abandoned = self._server.replica, self._server.setup.settings.checkpoint_every, 0
+        if replica.round < last:
+            self._guard.begin()
         while replica.round < last and not stop.is_set():
             try:
                 self._hub.muster()
@@ -64,8 +68,7 @@ class _Run:
                 self.checkpoint()
                 raise FedsketchError(f"{error}. {self.how_to_go_on}") from None
             checkpoints.spend_round(self._job.out)
-            outcome = self._hub.play_round()
-            self.report.round_done(outcome, self._hub.seconds)
+            outcome = self._play_round()
             if outcome:
                 abandoned = abandoned + 1 if outcome.abandoned else 0
             if outcome and abandoned == _MOST_ABANDONED:
@@ -79,6 +82,28 @@ class _Run:
                 self.checkpoint()
             if not goes_on():
                 return
+
+    def _play_round(self) -> Outcome | None:
+        self.learning.evidence.before_round()
+        outcome = self._hub.play_round()
+        if outcome and not outcome.abandoned:
+            self.learning.evidence.after_round(outcome)
+            self._guard.check()
+            self.learning.check()
+        self.report.round_done(outcome, self._hub.seconds)
+        return outcome
+
+    def roll_back(self) -> str:
+        """Leaves a checkpoint of good weights, with the latest one set aside, and says how to go on."""
+        path = self._job.out / checkpoints.CHECKPOINT
+        self._server.replica.round = checkpoints.read_journal(self._job.out)[1]  # one may have broken off
+        spent, good = self.report.spent(), self._guard.roll_back()
+        if path.exists():
+            path.replace(path.with_name(f"diverged-{path.name}"))
+        self.checkpoint()
+        weights = f"the weights of round {good}" if good else "the first weights"
+        cost = f", having spent {spent}" if self._server.setup.plan.noise else ""
+        return f"{self.how_to_go_on} --lr, from {weights}{cost}"
 
     @property
     def how_to_go_on(self) -> str:
@@ -111,23 +136,23 @@ def drive(job: Job, link: Link, goes_on: Callable[[], bool] = lambda: True) -> N
             if not job.resumes:
                 folder.require_free(out)
                 checkpoints.begin_journal(out, server.setup)
-            first_norm, totals = _norm(job), checkpoints.restore(out, server)
+            baseline = Baseline(server, job.task)
+            totals = checkpoints.restore(out, server)
             folder.describe(out, settings, job.task.files)
             if job.resumes:
                 _say_where_it_stands(job)
                 hub.muster(everyone=True)
-            run, stop = _Run(job, hub, totals), stack.enter_context(_stop_requests())
+            run, stop = _Run(job, hub, baseline, totals), stack.enter_context(_stop_requests())
             try:
                 with contextlib.closing(run.report):
                     run.play(min(settings.stop_after or rounds, rounds), stop, goes_on)
             except Diverged as error:
-                if not run.saved_norm <= _BLOWN_UP * (first_norm + 1):
-                    (out / checkpoints.CHECKPOINT).replace(out / f"diverged-{checkpoints.CHECKPOINT}")
-                raise FedsketchError(f"{error}, or scale the data. {run.how_to_go_on} --lr") from None
+                raise FedsketchError(f"{error}, or scale the data. {run.roll_back()}") from None
             if server.replica.round == rounds:
                 run.report.finish(hub.kernels)
                 (out / checkpoints.CHECKPOINT).unlink(missing_ok=True)
                 hub.share_model()
+                run.learning.finish()
                 return
             hub.collect_memories()
             run.checkpoint()

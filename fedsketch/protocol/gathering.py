@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from fedsketch.errors import FedsketchError
 from fedsketch.methods.base import Tensors
@@ -57,13 +56,24 @@ class Gathering:
 
 
 class Plain(Gathering):
-    """Replies have the form of `example`. The sum is in float64, so their order makes no difference."""
+    """Replies have the form of `example`. The sum is in float64, so their order makes no difference.
 
-    def __init__(self, example: Message, awaited: Iterable[int], summand: Callable[[Tensors], Tensors]) -> None:
+    `limits` gives the largest norm of each part of a summand, and a longer part is scaled down to it.
+    """
+
+    def __init__(
+        self,
+        example: Message,
+        awaited: Iterable[int],
+        summand: Callable[[Tensors], Tensors],
+        limits: Callable[[Tensors], dict[str, float]],
+    ) -> None:
         self.size = len(example.encode())
         super().__init__(example.kind, example.round, example.tag, awaited, self.size)
         self._form, self._summand = _form(example.tensors), summand
         self.total = {name: torch.zeros_like(x, dtype=torch.float64) for name, x in summand(example.tensors).items()}
+        self._limits = limits(self.total)
+        self.excess: dict[int, float] = {}  # by client: how many times its limit a reply was, if it was scaled down
 
     def _add(self, message: Message) -> str | None:
         if _form(message.tensors) != self._form:
@@ -71,8 +81,12 @@ class Plain(Gathering):
         parts = self._summand(message.tensors)
         if any(x.shape != self.total[name].shape for name, x in parts.items()):
             return "malformed"
-        if not all(_finite(x) for x in parts.values()):
+        norms = {name: float(torch.linalg.vector_norm(x, dtype=torch.float64)) for name, x in parts.items()}
+        if not all(map(math.isfinite, norms.values())):
             return "non_finite"
+        if excess := {name: norms[name] / limit for name, limit in self._limits.items() if norms[name] > limit}:
+            parts = parts | {name: parts[name].double() / times for name, times in excess.items()}
+            self.excess[message.client] = max(excess.values())
         for name, x in parts.items():
             total = self.total[name]
             if x.is_cpu and x.dtype == torch.float32:  # torch would first make a float64 copy
@@ -80,10 +94,6 @@ class Plain(Gathering):
             else:
                 total += x
         return None
-
-
-def _finite(x: Tensor) -> bool:
-    return math.isfinite(x.sum())
 
 
 class Masked(Gathering):

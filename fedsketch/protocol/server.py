@@ -1,6 +1,7 @@
 """The server's side of the round: ask, check, sum, add server noise, ask again if the method does, and update."""
 
 import functools
+import logging
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,12 +14,15 @@ from fedsketch.methods.base import Tensors
 from fedsketch.privacy.secure_sum import Abandoned, Summer
 from fedsketch.protocol import uploads, wire
 from fedsketch.protocol.gathering import Gathering, Masked, Plain
+from fedsketch.protocol.norm_limits import norm_limits
 from fedsketch.protocol.quantising import dequantise, quantise
 from fedsketch.protocol.replica import Replica
 from fedsketch.protocol.setup import Setup
 from fedsketch.protocol.steering import Steering
 from fedsketch.protocol.task import Task
 from fedsketch.protocol.wire import Kind, Message
+
+_MOST_NAMED = 10  # clients whose first overlong upload gets a line in the log
 
 
 @dataclass
@@ -29,6 +33,8 @@ class Outcome:
     download: float = 0
     abandoned: str | None = None  # why
     figures: dict[str, float] = field(default_factory=dict)
+    total: Tensors = field(default_factory=dict)  # the sum of the uploads, with all its noise
+    present: int = 0  # the clients in that sum; a secret if the cohort is
 
 
 class Server:
@@ -39,6 +45,9 @@ class Server:
         self.replica = Replica(setup, task, device)
         self.steering = Steering(self.replica)
         self.dropped: Counter[str] = Counter()  # messages, by their fault
+        # Messages that were scaled down, by client. This comes before the server's noise: never store or publish it.
+        self.projected: Counter[int] = Counter()
+        self._limits = functools.partial(norm_limits, self.replica)
         self.memories: dict[int, Tensors] = {}  # the clients', across a stop
         self._noised = setup.plan.server_noise()
         self._state: Tensors = {}
@@ -80,7 +89,8 @@ class Server:
         self._outcome.download += len(self._call.encode())
         self._first_mean: Tensors | None = None
         if plan.noise != "shared":
-            self._gathering = Plain(self.example_upload(), self._cohort, functools.partial(uploads.summand, replica))
+            summand = functools.partial(uploads.summand, replica)
+            self._gathering = Plain(self.example_upload(), self._cohort, summand, self._limits)
             return True
         try:
             terms = self.setup.terms(replica.round, replica.cells_sent)
@@ -142,6 +152,7 @@ class Server:
             return self._close_phase(gathering)
         assert isinstance(gathering, Plain)
         self._outcome.upload += gathering.size
+        self._log_projections(gathering.excess)
         # Whether a round counts must not depend on a secret cohort, or it would show who was in it.
         present, members = (
             (reached, plan.clients) if plan.cohorts_are_secret else (len(gathering.heard), len(self._cohort))
@@ -154,6 +165,19 @@ class Server:
         if plan.noise == "server":
             total = uploads.split(self._noised(uploads.joined(total), self.replica.round), self.replica.method.cells)
         return self._use(total, sorted(gathering.heard))
+
+    def _log_projections(self, excess: dict[int, float]) -> None:
+        for client, times in excess.items():
+            if client not in self.projected and len(self.projected) < _MOST_NAMED:
+                logging.getLogger(__name__).warning(
+                    "in round %d client %d sent %.3g times the largest norm that an honest client would, and was "
+                    "scaled down to it. It is faulty%s",
+                    self.replica.round + 1,
+                    client,
+                    times,
+                    ", or there are far more examples than were declared" if self._plan.unit == "example" else "",
+                )
+            self.projected[client] += 1
 
     def _close_phase(self, gathering: Masked) -> Outcome | None:
         replica, summer = self.replica, gathering.summer
@@ -175,7 +199,8 @@ class Server:
     def _use(self, total: Tensors, present: Sequence[int]) -> Outcome | None:
         """From here on, all is post-processing."""
         replica = self.replica
-        self._total, self._multiplier = total, self._plan.total_multiplier(len(self._cohort), len(present))
+        self._outcome.total, self._outcome.present = total, len(present)
+        self._multiplier = self._plan.total_multiplier(len(self._cohort), len(present))
         mean = self._mean(total)
         requested = replica.method.request(mean, replica.round)
         if requested is None:
@@ -184,7 +209,8 @@ class Server:
         self._call = Message(Kind.REQUEST, replica.round, {"index": sparse.narrow(requested, replica.method.size)})
         self._outcome.download += len(self._call.encode())
         example = quantise({"exact": replica.weights.new_zeros(len(requested))}, self.setup.bits)
-        self._gathering = Plain(Message(Kind.ANSWER, replica.round, example, tag=replica.tag), present, dequantise)
+        answer = Message(Kind.ANSWER, replica.round, example, tag=replica.tag)
+        self._gathering = Plain(answer, present, dequantise, self._limits)
         return None
 
     def _abandon(self, reason: str) -> Outcome:
@@ -200,13 +226,13 @@ class Server:
         replica.apply(update)
         if not replica.weights.sum().isfinite():
             raise Diverged(f"training diverged in round {round + 1}")
-        outcome.figures = self.steering.observe(self._total, self._multiplier)
+        outcome.figures = self.steering.observe(outcome.total, self._multiplier)
         # A sampled client keeps nothing, so it must fetch the weights.
         outcome.download += replica.weights.nbytes if self._plan.has_cohorts else len(self._updates[-1])
         room = sum(x.nbytes for x in replica.export().values())
         while len(self._updates) > 1 and sum(map(len, self._updates)) > room:
             self._updates.popleft()
-        self._gathering, self._total = None, {}
+        self._gathering = None
         return outcome
 
     def export(self) -> Tensors:

@@ -59,6 +59,9 @@ class Report:
                 self._dashboard.record()
         self._charts.add(scalars, done)
 
+    def warn(self, text: str) -> None:
+        self._bar.write(f"fedsketch: warning: {text}", sys.stderr)
+
     def spent(self) -> str:
         epsilon = self._plan.epsilon(self._server.replica.round)
         return (
@@ -89,6 +92,12 @@ class Report:
         if self._server.dropped:
             counts = ", ".join(f"{count} {fault}" for fault, count in sorted(self._server.dropped.items()))
             print(f"Faults, none of which reached a sum: {counts}", file=sys.stderr)
+        if projected := self._server.projected:  # for the operator alone
+            worst = ", ".join(f"{count} from client {client}" for client, count in projected.most_common(10))
+            print(
+                f"{projected.total()} messages were too long to be honest, and were scaled down: {worst}",
+                file=sys.stderr,
+            )
 
     def finish(self, kernels: set[str]) -> None:
         """Stores the model and the summary, and prints the result and the privacy statement."""

@@ -15,11 +15,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import psutil
 import tomli_w
 import torch
 
 from fedsketch import __version__
+from fedsketch.engines.flower import janitor
 from fedsketch.engines.flower.client import LEDGER_VARIABLE, SIMULATION_VARIABLE
 from fedsketch.engines.flower.server import STOP_VARIABLE
 from fedsketch.engines.preparation import prepare
@@ -36,7 +36,6 @@ QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
-_MARK = "FEDSKETCH_FLOWER_HOME"  # every process of a simulation inherits it, even those that detach
 _START_SECONDS = 120
 _MOST_NODES = 16
 
@@ -48,9 +47,10 @@ def _environment(home: Path) -> dict[str, str]:
     # HOME moves, but packages and caches stay where they are.
     env.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
     env.setdefault("CUPY_CACHE_DIR", str(Path.home() / ".cupy" / "kernel_cache"))
+    env.setdefault("TRITON_CACHE_DIR", str(Path(env.get("TRITON_HOME", Path.home())) / ".triton" / "cache"))
     env.setdefault("PYTHONUSERBASE", str(sysconfig.get_config_var("userbase")))
     env["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), env.get("PATH", "")])
-    private = {"HOME": str(home), "FLWR_HOME": str(home / ".flwr"), _MARK: str(home)}
+    private = {"HOME": str(home), "FLWR_HOME": str(home / ".flwr"), janitor.MARK: str(home)}
     private |= {SIMULATION_VARIABLE: "1", STOP_VARIABLE: str(home / "stop")}
     return env | QUIET | private | {"PYTHONUNBUFFERED": "1", "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
 
@@ -66,20 +66,24 @@ def _start(command: list[str], **options: Any) -> subprocess.Popen:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _stop_all(home: Path) -> None:
-    for stop in (psutil.Process.terminate, psutil.Process.kill):
-        ours = [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get(_MARK) == str(home)]
-        for process in ours:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                stop(process)
-        psutil.wait_procs(ours, timeout=3)
+@contextlib.contextmanager
+def _temporary_home() -> Iterator[Path]:
+    """The folder and the processes that are marked with it end with this block, or with this process."""
+    home = tempfile.mkdtemp(prefix="fedsketch-")
+    # In a session of its own, the janitor outlives a signal to the whole process group.
+    command = [sys.executable, "-P", janitor.__file__, home]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True) as process:
+        try:
+            yield Path(home)
+        finally:
+            janitor.clean_up(home)
+            process.kill()
 
 
 @contextlib.contextmanager
 def superlink() -> Iterator[dict[str, str]]:
     """Yields the environment in which `flwr` commands reach a new SuperLink."""
-    with tempfile.TemporaryDirectory(prefix="fedsketch-", ignore_cleanup_errors=True) as name:
-        home = Path(name)
+    with _temporary_home() as home:
         env, log = _environment(home), home / "superlink.log"
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
@@ -95,17 +99,14 @@ def superlink() -> Iterator[dict[str, str]]:
             "--port",
             str(port),
         ]
-        try:
-            with log.open("w") as output:
-                process = _start(command, cwd=home, env=env, stdout=output, stderr=output)
-            deadline = time.monotonic() + _START_SECONDS
-            while not _listens(port):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    raise FedsketchError(f"Flower's SuperLink did not start: {' '.join(log.read_text().split()[-60:])}")
-                time.sleep(0.1)
-            yield env
-        finally:
-            _stop_all(home)
+        with log.open("w") as output:
+            process = _start(command, cwd=home, env=env, stdout=output, stderr=output)
+        deadline = time.monotonic() + _START_SECONDS
+        while not _listens(port):
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise FedsketchError(f"Flower's SuperLink did not start: {' '.join(log.read_text().split()[-60:])}")
+            time.sleep(0.1)
+        yield env
 
 
 def _listens(port: int) -> bool:
