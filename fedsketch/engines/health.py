@@ -31,6 +31,7 @@ _DOUBTFUL = 30  # the growth that is worth a warning if there is no test loss
 _FASTEST_DEEP, _FASTEST_SHALLOW = 100, 1e8
 _KEEP_EVERY, _STEADY = 10, 0.05  # rounds between copies of good weights, and the most growth for each update in those
 _FALLEN = 0.01  # the share by which the test loss falls in a run that learns
+_HINT = 0.01  # sums that pure noise would give more seldom than this draw no warning
 _EARLY = (10, 50)  # the fewest and the most rounds before the first look for a signal
 
 
@@ -166,7 +167,7 @@ class LearningCheck:
 
     def _look(self, when: str, ending: str) -> None:
         tally, noisy = self.evidence.tally, self._replica.setup.plan.noise is not None
-        if tally.found:
+        if tally.found or tally.chance < _HINT:
             return
         signs = []
         if tally.rounds:
@@ -177,6 +178,10 @@ class LearningCheck:
             signs.append("the test loss has not fallen")
         causes = "clients without data, rows that are dropped or that make the model fail, a loss with no gradient"
         causes += ", or too much noise for this much data" if noisy else ""
+        if noisy and first is None:
+            ending = (
+                f". A faint signal can also hide in the noise and still train the model: a test set would tell{ending}"
+            )
         if signs:
             self._warn(
                 f"there is no sign of learning from the data {when}: {', and '.join(signs)}. "

@@ -30,6 +30,7 @@ class Tally:
     """All that carries over a stop."""
 
     found: bool = False  # whether the sums have differed from pure noise
+    chance: float = 1.0  # that pure noise would look as unusual as the sums so far, by the stronger test
     rounds: int = 0  # whose sums could be tested
     cells: int = 0
     energy: float = 0.0  # in units of the noise's variance
@@ -88,7 +89,7 @@ class Evidence:
             tally.agreement += math.sqrt(tally.rounds) * float(table @ direction) / length
             tally.agreement_variance += tally.rounds
             chance = min(chance, math.erfc(abs(tally.agreement) / math.sqrt(2 * tally.agreement_variance)))
-        tally.found = bool(chance < _LEVEL)
+        tally.chance, tally.found = float(chance), bool(chance < _LEVEL)
 
     def _variance(self, cells: int, present: int) -> float:
         """Of a cell of the round's sum, if `present` clients have sent their noise and nothing else."""
