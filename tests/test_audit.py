@@ -187,6 +187,7 @@ def clip_the_gradient(monkeypatch, bound):
     monkeypatch.setattr(Clipper, "__call__", clipper)
     monkeypatch.setattr(training, "train_alone", lambda *arguments: clipped(alone(*arguments)))
     monkeypatch.setattr(Tables, "_clipped", lambda self, tables: tables)
+    monkeypatch.setattr("fedsketch.protocol.server.norm_limits", lambda *_: {})  # they would clip a client again
 
 
 @pytest.mark.parametrize("unit", UNITS)

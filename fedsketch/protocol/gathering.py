@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedsketch.errors import FedsketchError
 from fedsketch.methods.base import Tensors
@@ -13,6 +14,7 @@ from fedsketch.protocol import wire
 from fedsketch.protocol.wire import Kind, Message
 
 _SLACK = 1024  # bytes by which headers may differ
+_PIECE = 8192  # a float32 sum of this many squares errs by less than 0.05%
 
 
 def _form(tensors: Tensors) -> dict[str, tuple[torch.dtype, torch.Size]]:
@@ -81,7 +83,7 @@ class Plain(Gathering):
         parts = self._summand(message.tensors)
         if any(x.shape != self.total[name].shape for name, x in parts.items()):
             return "malformed"
-        norms = {name: float(torch.linalg.vector_norm(x, dtype=torch.float64)) for name, x in parts.items()}
+        norms = {name: _norm(x, self._limits.get(name, math.inf)) for name, x in parts.items()}
         if not all(map(math.isfinite, norms.values())):
             return "non_finite"
         if excess := {name: norms[name] / limit for name, limit in self._limits.items() if norms[name] > limit}:
@@ -94,6 +96,15 @@ class Plain(Gathering):
             else:
                 total += x
         return None
+
+
+def _norm(x: Tensor, limit: float) -> float:
+    """In float64, unless a quicker sum shows that it is well below `limit`. Finite only if all of `x` is."""
+    if x.is_cpu and x.dtype == torch.float32 and x.numel() > _PIECE:
+        rough = math.sqrt(sum(float(piece @ piece) for piece in x.flatten().split(_PIECE)))
+        if rough < 0.999 * limit:
+            return rough
+    return float(torch.linalg.vector_norm(x, dtype=torch.float64))
 
 
 class Masked(Gathering):
