@@ -20,6 +20,9 @@ def main(
     print(f"Unit      {terms.unit}")
     print(f"Trust     {terms.trust}")
     print(f"Spent     {spent:.1%} of the budget")
+    for each in ledger.filters():
+        share = each.spent(releases)
+        print(f"Filter    {each}, at delta {each.delta:g}: {f'{share:.1%} spent' if share <= 1 else 'closed'}")
     print(f"Releases  {sum(release.steps for release in releases)}")
     for release in releases:
         print(f"  {release.steps} at noise multiplier {release.multiplier:.4g} and sample rate {release.rate:.4g}")

@@ -1,31 +1,31 @@
 """A client's own account of all that it has released, in an SQLite file that outlives every run.
 
-Servers choose each run's noise after seeing the earlier ones, which privacy loss distributions do not allow. So the
-ledger is a Renyi filter (Feldman and Zrnic 2021): at one order, fixed before the first release, the costs of the
-releases add up, and none is made that would pass the budget which converts to the operator's (epsilon, delta).
+A release is made only if the history with it passes one of the ledger's filters. The filters' deltas add up to the
+limit's, and they are fixed at the first release, before any result is seen: to change them later would not be sound.
+docs/privacy.md has the proof.
 """
 
 import contextlib
-import functools
-import math
+import dataclasses
+import secrets
 import sqlite3
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, get_args
-
-import dp_accounting
+from typing import Literal, NamedTuple, get_args
 
 from fedsketch.errors import FedsketchError
 from fedsketch.privacy import accounting
+from fedsketch.privacy.filters import Filter, GaussianFilter, Release, RenyiFilter, renyi_conversion
 from fedsketch.privacy.plan import Plan
 from fedsketch.privacy.traits import Unit
 
-FORMAT = 1
+FORMAT = 2
 Trust = Literal["nobody", "secure-sum", "server"]
 _APPLICATION = int.from_bytes(b"FSKL")
 _ORDERS = (*range(2, 65), 96, 128, 192, 256, 512, 1024)
-_TABLES = """
+_GAUSSIAN_SHARE = 0.8  # of delta, where the first release is unsampled and sampled ones may follow
+_FORMAT_1 = """
 CREATE TABLE terms (epsilon REAL, delta REAL, unit TEXT, trust TEXT, renyi_order INTEGER);
 CREATE TABLE releases (multiplier REAL, rate REAL, steps INTEGER, last TEXT, PRIMARY KEY (multiplier, rate));
 """
@@ -39,37 +39,66 @@ class Terms:
     trust: Trust  # whose noise is counted beside the client's own
 
     def conversion(self, order: int) -> float:
-        """What turns a Renyi divergence into an epsilon (Canonne, Kamath and Steinke 2020, Proposition 12)."""
-        return math.log1p(-1 / order) - math.log(self.delta * order) / (order - 1)
+        """What a Renyi filter at `order` takes from epsilon before any release."""
+        return renyi_conversion(order, self.delta)
 
 
-@dataclass(frozen=True)
-class Release:
-    """Steps of the Poisson-sampled Gaussian mechanism."""
+class Receipt(NamedTuple):
+    """What a ledger has paid for one run."""
 
-    multiplier: float
-    rate: float
-    steps: int
+    token: str  # random, so that no other ledger has the same
+    rounds: int
 
-    def cost(self, order: int) -> float:
-        return self.steps * _divergence(self.multiplier, self.rate, order)
+    def follows(self, earlier: "Receipt") -> bool:
+        """False for another ledger's, and for that of a copy from before `earlier`."""
+        return self.token == earlier.token and self.rounds >= earlier.rounds
 
 
-@functools.lru_cache(maxsize=1024)
-def _divergence(multiplier: float, rate: float, order: int) -> float:
-    event = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(multiplier))
-    return float(dp_accounting.rdp.RdpAccountant([order]).compose(event).rdp[0])
+class _Choice(NamedTuple):
+    """Which filters a ledger has."""
+
+    gaussian_share: float  # of delta; the Renyi filter has the rest
+    order: int | None  # the Renyi filter's, if there is one
+
+    def filters(self, terms: Terms) -> list[Filter]:
+        share = self.gaussian_share
+        gaussian = [GaussianFilter(terms.epsilon, share * terms.delta)] if share else []
+        renyi = [RenyiFilter(terms.epsilon, (1 - share) * terms.delta, self.order)] if self.order else []
+        return [*gaussian, *renyi]
+
+
+def _choose(terms: Terms, first: Release, gaussian_share: float) -> _Choice:
+    """The Renyi filter takes the order that allows the most releases like the first."""
+    rest = dataclasses.replace(terms, delta=(1 - gaussian_share) * terms.delta)
+    order = max(_ORDERS, key=lambda a: (rest.epsilon - rest.conversion(a)) / max(first.cost(a), 1e-300))
+    return _Choice(gaussian_share, order)
+
+
+def _format(db: sqlite3.Connection) -> int:
+    return db.execute("PRAGMA user_version").fetchone()[0]
+
+
+def _upgrade(db: sqlite3.Connection) -> None:
+    """From format 1, within the caller's transaction."""
+    db.execute("ALTER TABLE terms ADD COLUMN gaussian_share REAL")
+    db.execute("CREATE TABLE receipts (run TEXT PRIMARY KEY, token TEXT, rounds INTEGER)")
+    db.execute(f"PRAGMA user_version={FORMAT}")
+
+
+def _releases(db: sqlite3.Connection) -> list[Release]:
+    return [Release(*row) for row in db.execute("SELECT multiplier, rate, steps FROM releases ORDER BY last")]
 
 
 class Ledger:
+    """Only `charge` writes to the file, and brings one in format 1 up to date."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         if not path.is_file():
             raise FedsketchError(f"there is no ledger at {path}: make one with fedsketch ledger")
         with self._transaction() as db:
-            marks = [db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("application_id", "user_version")]
-            if marks != [_APPLICATION, FORMAT]:
-                raise FedsketchError(f"{path} is not a fedsketch ledger in format {FORMAT}")
+            if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION or _format(db) not in (1, FORMAT):
+                raise FedsketchError(f"{path} is not a fedsketch ledger in format 1 or {FORMAT}")
             self.terms = Terms(*db.execute("SELECT epsilon, delta, unit, trust FROM terms").fetchone())
 
     @classmethod
@@ -87,8 +116,9 @@ class Ledger:
             raise FedsketchError(f"cannot make a new ledger at {path}: {error.strerror}") from None
         try:
             with contextlib.closing(sqlite3.connect(path)) as db:
-                db.executescript(f"BEGIN; PRAGMA application_id={_APPLICATION}; PRAGMA user_version={FORMAT};{_TABLES}")
-                db.execute("INSERT INTO terms VALUES (?, ?, ?, ?, NULL)", tuple(vars(terms).values()))
+                db.executescript(f"BEGIN; PRAGMA application_id={_APPLICATION};{_FORMAT_1}")
+                _upgrade(db)
+                db.execute("INSERT INTO terms VALUES (?, ?, ?, ?, NULL, NULL)", tuple(vars(terms).values()))
                 db.commit()
         except sqlite3.Error as error:
             path.unlink()
@@ -123,44 +153,63 @@ class Ledger:
         # One example can turn a client's clipped table into any other, which is twice the bound away.
         return Release(multiplier / 2 if terms.unit == "example" else multiplier, 1.0, rounds)
 
-    def _state(self, db: sqlite3.Connection) -> tuple[int | None, list[Release]]:
-        releases = [Release(*row) for row in db.execute("SELECT multiplier, rate, steps FROM releases ORDER BY last")]
-        return db.execute("SELECT renyi_order FROM terms").fetchone()[0], releases
+    def _chosen(self, db: sqlite3.Connection) -> _Choice | None:
+        """None while the choice waits for the first release."""
+        if self.terms.unit == "client":
+            # All its releases are unsampled, and the Gaussian filter passes any history that format 1 passed.
+            return _Choice(1.0, None)
+        share = "gaussian_share" if _format(db) > 1 else "0.0"
+        choice = _Choice(*db.execute(f"SELECT {share}, renyi_order FROM terms").fetchone())
+        return choice if choice.order else None
 
-    def _after(self, db: sqlite3.Connection, new: Release) -> tuple[int, float]:
-        """The order, and the epsilon with a new release. The first takes the order that allows the most like it."""
-        (order, releases), terms = self._state(db), self.terms
-        order = order or max(_ORDERS, key=lambda a: (terms.epsilon - terms.conversion(a)) / max(new.cost(a), 1e-300))
-        return order, terms.conversion(order) + math.fsum(release.cost(order) for release in (*releases, new))
+    def _choice_with(self, db: sqlite3.Connection, new: Release) -> _Choice:
+        """A ledger made in format 1 keeps all of delta for its Renyi filter, or sampled runs would lose room."""
+        share = _GAUSSIAN_SHARE if new.rate == 1 and _format(db) > 1 else 0.0
+        return self._chosen(db) or _choose(self.terms, new, share)
 
     def require_room(self, release: Release) -> None:
         with self._transaction() as db:
-            _, epsilon = self._after(db, release)
-        if not epsilon <= self.terms.epsilon:
+            filters, history = self._choice_with(db, release).filters(self.terms), [*_releases(db), release]
+        if not any(each.spent(history) <= 1 for each in filters):
+            epsilon = min(each.epsilon_of(history) for each in filters)
             raise FedsketchError(
-                f"this run would take a client's ledger to epsilon {epsilon:.3g}, and its limit is "
+                f"this run would take the ledger {self.path} to epsilon {epsilon:.3g}, and its limit is "
                 f"{self.terms.epsilon:g}: ask for a smaller epsilon"
             )
 
-    def charge(self, release: Release) -> bool:
-        """Records a release before it is made. If it would pass the limit, records nothing and returns False."""
+    def charge(self, release: Release, run: str = "") -> bool:
+        """Records a round of `run` before it is released. If it would pass the limit, writes nothing and is False."""
         with self._transaction() as db:
-            order, epsilon = self._after(db, release)
-            if not epsilon <= self.terms.epsilon:
+            choice, history = self._choice_with(db, release), [*_releases(db), release]
+            if not any(each.spent(history) <= 1 for each in choice.filters(self.terms)):
                 return False
-            db.execute("UPDATE terms SET renyi_order = ?", (order,))
+            if _format(db) == 1:
+                _upgrade(db)
+            db.execute("UPDATE terms SET gaussian_share = ?, renyi_order = ?", choice)
             db.execute(
                 "INSERT INTO releases VALUES (?, ?, ?, datetime('now')) "
                 "ON CONFLICT (multiplier, rate) DO UPDATE SET steps = steps + excluded.steps, last = excluded.last",
                 (release.multiplier, release.rate, release.steps),
             )
+            db.execute(
+                "INSERT INTO receipts VALUES (?, ?, 1) ON CONFLICT (run) DO UPDATE SET rounds = rounds + 1",
+                (run, secrets.token_hex(8)),
+            )
         return True
 
-    def statement(self) -> tuple[float, list[Release]]:
-        """The share of the budget that is spent, and on what."""
+    def receipt(self, run: str) -> Receipt:
         with self._transaction() as db:
-            order, releases = self._state(db)
-        if order is None:
-            return 0.0, []
-        budget = self.terms.epsilon - self.terms.conversion(order)
-        return math.fsum(release.cost(order) for release in releases) / budget, releases
+            row = _format(db) > 1 and db.execute("SELECT token, rounds FROM receipts WHERE run = ?", (run,)).fetchone()
+        return Receipt(*row) if row else Receipt("", 0)
+
+    def filters(self) -> list[Filter]:
+        """Empty while the choice waits for the first release."""
+        with self._transaction() as db:
+            choice = self._chosen(db)
+        return choice.filters(self.terms) if choice else []
+
+    def statement(self) -> tuple[float, list[Release]]:
+        """The share of the budget that is spent, by the filter that leaves the most room, and on what."""
+        with self._transaction() as db:
+            releases = _releases(db)
+        return min((each.spent(releases) for each in self.filters()), default=0.0), releases
