@@ -124,10 +124,13 @@ def test_below_the_quorum_one_round_is_spent_and_no_more(running):
 
 
 def test_nodes_that_refuse_end_the_wait_at_once_with_their_reason(tmp_path):
+    def refuse(*_):
+        raise FedsketchError("not \x1b[2Jtoday")
+
     network = Network()
     for id in (0, 1):
-        network.members[id] = Node(id, 3, parse({"ledger": tmp_path / "\x1b[2Jabsent"}), toy_task())
-    with pytest.raises(FedsketchError, match=r"a node says: there is no ledger at .* \[2Jabsent"):
+        network.members[id] = Node(id, 3, parse({}), refuse)
+    with pytest.raises(FedsketchError, match=r"a node says: not  \[2Jtoday"):
         drive(prepare(parse({**RUN, "out": tmp_path / "out"}), "local", toy_task()), network)
     assert not list(tmp_path.iterdir())
 

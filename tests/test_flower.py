@@ -176,7 +176,7 @@ def test_what_cannot_work_is_refused_with_its_cause(attempt, words):
         ({}, {"noise": "server"}, "does not trust the server"),
     ],
 )
-def test_a_node_keeps_to_its_own_files_and_ledger(tmp_path, own, asked, words):
+def test_a_node_keeps_to_its_own_files_and_ledger(tmp_path, caplog, own, asked, words):
     write_table(tmp_path / "data" / "patients.csv", 0)
     write_table(tmp_path / "other.csv", 5)
     ledger = new_ledger(tmp_path / "own.ledger")
@@ -184,9 +184,9 @@ def test_a_node_keeps_to_its_own_files_and_ledger(tmp_path, own, asked, words):
     run_config = {"task": "csv", "label": "ill", "test-data": str(write_table(tmp_path / "public.csv", 9))}
     run_config |= {"clients": 1, "examples": ROWS, "noise": "worker", "rounds": 2} | asked
     grid = Grid(respond, [{key: value for key, value in own.items() if value}])
-    with pytest.raises(FedsketchError, match=words):
+    with pytest.raises(FedsketchError, match="a node says"):
         serve(grid, context_of(run_config=run_config))
-    assert steps_paid(ledger) == 0
+    assert words in caplog.text and steps_paid(ledger) == 0
 
 
 def test_a_folder_of_all_the_clients_is_taken_as_that_only_by_the_operators_word(tmp_path):

@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import json
 import math
 import sqlite3
 
@@ -13,11 +14,14 @@ from fedsketch.engines.node import Node
 from fedsketch.privacy import accounting
 from fedsketch.privacy.ledger import Ledger, Release, Terms
 from fedsketch.protocol import wire
+from fedsketch.protocol.accounts import Accounts
+from fedsketch.protocol.client import hello
 from fedsketch.protocol.settings import parse
 from fedsketch.protocol.tables import Tables
 from tests.federation import ask, federation_on, replies, toy_task, transcript
 
 RUN = {"rounds": 4, "batch-size": 15, "compression": 2, "noise": "worker"}
+REFUSAL = hello(range(0, 0, 3), refusal="the node's check of the run failed, and the cause is in its own log")
 
 
 @pytest.fixture
@@ -89,12 +93,12 @@ def test_the_server_never_names_a_ledger(make):
         ({}, {"epsilon": 5, "delta": 0.1}, "its limit is 5"),
     ],
 )
-def test_a_ledger_refuses_what_it_cannot_pay_for_and_the_node_says_why(make, terms, values, words):
+def test_a_ledger_refuses_what_it_cannot_pay_for_and_only_its_log_says_why(make, caplog, terms, values, words):
     server, _ = federation_on(toy_task(), **RUN | values)
     node = Node(0, 3, parse({"ledger": make(**terms).path}), toy_task())
     server.open_round()
     (reply,) = node.answer([server.start(), *server.calls(range(3))])
-    assert words in wire.unpack_bytes(wire.decode(reply).tensors["refusal"]).decode()
+    assert reply == REFUSAL and words in caplog.text
     with contextlib.suppress(FedsketchError):  # and asking all the same gets nothing
         assert wire.Kind.UPLOAD not in map(wire.kind_of, node.answer(server.calls(range(3))))
 
@@ -128,7 +132,7 @@ def test_each_client_has_its_own_ledger_and_stops_at_its_own_limit(make, tmp_pat
     sent = [wire.decode(message) for message in transcript(*federation_on(task, **values, ledger=tmp_path))]
     turns = [sum(m.kind == wire.Kind.UPLOAD and m.client == client for m in sent) for client in range(3)]
     assert [ledger.statement()[1] for ledger in ledgers] == [[Release(4, 1, count)] for count in turns]
-    assert turns[0] == 2 < min(turns[1:])
+    assert turns[0] == 3 < min(turns[1:])
 
 
 @given(st.floats(0.5, 12), st.floats(0.7, 8), st.sampled_from([0.01, 0.3, 1.0]))
@@ -147,10 +151,55 @@ def test_a_ledger_is_never_replaced_and_other_files_are_not_taken_for_one(make, 
     (tmp_path / "empty").touch()
     (tmp_path / "text").write_text("epsilon = 5" * 20)
     with contextlib.closing(sqlite3.connect(ledger.path)) as db:
-        db.execute("PRAGMA user_version=2")
+        db.execute("PRAGMA user_version=3")
     for path in (tmp_path / "empty", tmp_path / "text", ledger.path):
         with pytest.raises(FedsketchError, match=r"in format 1|not a database"):
             Ledger(path)
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("absent", "there is no ledger"),
+        ("text", "not a database"),
+        ("no terms", "NoneType"),
+        ("folder", "no Jane Doe.ledger"),
+        ("shared", "cannot be shared"),
+        ("vanishes", "cannot use the ledger"),
+    ],
+)
+def test_trouble_with_a_ledger_tells_the_server_nothing_even_if_it_guesses_the_path(make, caplog, fault, words):
+    path = make(unit="client" if fault == "shared" else "example").path
+    if fault == "absent":
+        path.unlink()
+    elif fault == "text":
+        path.write_text("epsilon = 5" * 20)
+    elif fault == "no terms":
+        with contextlib.closing(sqlite3.connect(path)) as db, db:
+            db.execute("DELETE FROM terms")
+    elif fault == "folder":
+        path = path.parent
+    task = dataclasses.replace(toy_task(clients=6), client_name=lambda _: "Jane Doe")
+    server, _ = federation_on(task, **RUN)
+    start, setup = wire.decode(server.start()), json.loads(server.setup.as_json())
+    setup["settings"] |= {"ledger": str(path), "engine": "local"}
+    start.tensors["setup"] = wire.pack_bytes(json.dumps(setup).encode())
+    node = Node(0, 3, parse({"ledger": path}), task)
+    answers = list(node.answer([start.encode()]))
+    if fault == "vanishes":
+        path.unlink()
+        server.open_round()
+        answers = list(node.answer(server.calls(range(6))))
+    assert answers == [REFUSAL] and words in caplog.text
+
+
+def test_a_round_opens_only_the_ledgers_of_its_cohort(make, tmp_path, monkeypatch):
+    for client in range(6):
+        make(name=client)
+    task, opened, open_ledger = dataclasses.replace(toy_task(clients=6), client_name=str), [], Ledger.__init__
+    server, _ = federation_on(task, **RUN)
+    monkeypatch.setattr(Ledger, "__init__", lambda self, path: opened.append(path.stem) or open_ledger(self, path))
+    assert Accounts(tmp_path, server.setup.plan, range(6), str).charge([4], 1) == [4] and opened == ["4"]
 
 
 def test_a_ledger_that_vanishes_stops_the_client(make):

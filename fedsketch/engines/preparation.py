@@ -7,7 +7,7 @@ from fedsketch.clipping.batches import mapped, take
 from fedsketch.errors import FedsketchError
 from fedsketch.protocol import checkpoints
 from fedsketch.protocol.replica import pick_device
-from fedsketch.protocol.server import Server
+from fedsketch.protocol.runs import RunServer
 from fedsketch.protocol.settings import OF_ONE_COMMAND, Settings, spelled
 from fedsketch.protocol.setup import Setup, make_plan
 from fedsketch.protocol.tables import Tables
@@ -25,7 +25,7 @@ _MAY_CHANGE = {
 @dataclass(frozen=True)
 class Job:
     task: Task
-    server: Server
+    server: RunServer
     out: Path
     resumes: bool
 
@@ -71,7 +71,7 @@ def prepare(settings: Settings, engine: str, task: Task | None = None) -> Job:
         named = settings.model_copy(update={"clients": task.clients, "model": task.model or None, **absolute})
         settings = resolve(named, task.train_size)
         plan = make_plan(settings, task.train_size)
-    server = Server(stored or Setup(with_learning_rate(settings, plan), plan), task, device)
+    server = RunServer(stored or Setup(with_learning_rate(settings, plan), plan), task, device)
     if task.test_data is not None and settings.unit == "example":
         # A model that mixes examples is refused here, on public data, before any client runs it.
         Tables(server.replica, task, []).clipper(mapped(take(task.test_data, slice(4)), lambda x: x.to(device)))

@@ -5,6 +5,8 @@ checkpoint and its next round from the journal, so rounds that were lost in betw
 """
 
 import contextlib
+import dataclasses
+import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -16,11 +18,14 @@ import safetensors
 import safetensors.torch
 
 from fedsketch.errors import FedsketchError
+from fedsketch.protocol import accounts
+from fedsketch.protocol.runs import Run, RunServer
 from fedsketch.protocol.server import Server
 from fedsketch.protocol.setup import Setup
 
-FORMAT = 1
-JOURNAL, CHECKPOINT = "journal", "checkpoint.safetensors"
+FORMAT, CHECKPOINT_FORMAT = 1, 2
+JOURNAL, CHECKPOINT, RUN = "journal", "checkpoint.safetensors", "run.json"
+_BLANK = "0" * 64  # stands in for a checkpoint's checksum while that is computed
 
 
 def write_whole(path: Path, data: bytes) -> None:
@@ -84,28 +89,79 @@ def spend_round(out: Path) -> None:
         os.fsync(file.fileno())
 
 
+def read_run(out: Path) -> Run | None:
+    """None for a run that has no id yet."""
+    path = out / RUN
+    if not path.exists():
+        return None
+    try:
+        fields = json.loads(path.read_bytes())
+        _require_format(path, fields["format"])
+        return Run(bytes.fromhex(fields["id"]).hex(), int(fields["since"]))
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise FedsketchError(
+            f"cannot read {path} ({error}): move it away to go on without checking the ledgers and the data"
+        ) from None
+
+
+def _with_checksum(data: bytes, old: str, new: str) -> bytes:
+    return data.replace(f'"sha256":"{old}"'.encode(), f'"sha256":"{new}"'.encode(), 1)
+
+
 def save(out: Path, server: Server, totals: dict[str, Any]) -> None:
     tensors = {name: x.cpu().contiguous() for name, x in server.export().items()}
-    write_whole(
-        out / CHECKPOINT, safetensors.torch.save(tensors, {"format": str(FORMAT), "totals": json.dumps(totals)})
-    )
+    metadata = {"format": str(CHECKPOINT_FORMAT), "totals": json.dumps(totals), "sha256": _BLANK}
+    data = safetensors.torch.save(tensors, metadata)
+    write_whole(out / CHECKPOINT, _with_checksum(data, _BLANK, hashlib.sha256(data).hexdigest()))
 
 
-def restore(out: Path, server: Server) -> dict[str, Any]:
-    """Returns the totals that were saved. Without a checkpoint the weights are the first ones."""
-    path, totals = out / CHECKPOINT, {}
-    if path.exists():
-        try:
-            with safetensors.safe_open(path, "pt") as file:
-                _require_format(path, (file.metadata() or {}).get("format"))
-                totals = json.loads(file.metadata()["totals"])
-            server.restore(safetensors.torch.load(path.read_bytes()))
-        except (OSError, safetensors.SafetensorError, KeyError) as error:
+def _load(path: Path, server: Server) -> dict[str, Any]:
+    """Nothing reaches the server unless every byte of the file is as it was saved. Format 1 has no checksum."""
+    remedy = "put back a good copy, or move it away to go on from the first weights"
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+        data, version, checksum = path.read_bytes(), metadata.get("format"), metadata.get("sha256", "")
+        if version not in ("1", str(CHECKPOINT_FORMAT)):
             raise FedsketchError(
-                f"cannot read {path} ({error}): move it away to go on from the first weights"
-            ) from None
+                f"{path} is damaged or in format {version}, and this release reads formats 1 and {CHECKPOINT_FORMAT}"
+            )
+        checked = version != "1" or checksum
+        if checked and hashlib.sha256(_with_checksum(data, checksum, _BLANK)).hexdigest() != checksum:
+            raise FedsketchError(f"{path} is damaged, as its checksum does not match: {remedy}")
+        server.restore(safetensors.torch.load(data))
+        return json.loads(metadata["totals"])
+    except (OSError, safetensors.SafetensorError, KeyError, json.JSONDecodeError) as error:
+        raise FedsketchError(f"cannot read {path}, which may be damaged ({error}): {remedy}") from None
+
+
+def _require_paid(out: Path, server: RunServer) -> None:
+    """Where the server's own command names the ledger, it must show the rounds that the checkpoint holds.
+
+    This needs nothing but the run's folder, so it also works on another machine. Each node makes a closer check.
+    """
+    settings, due = server.setup.settings, server.replica.applied - server.run.since
+    # An MPI rank may have a ledger of its own, and a round's cohort may be empty.
+    if settings.ledger is None or settings.engine == "mpi" or server.setup.plan.has_cohorts or due <= 0:
+        return
+    if began_with_a_ledger(out) and not accounts.has_paid(settings.ledger, server.run.id, due):
+        raise accounts.another_ledger(settings.ledger)
+
+
+def restore(out: Path, server: RunServer) -> dict[str, Any]:
+    """Returns the totals that were saved. Without a checkpoint the weights are the first ones.
+
+    Every start of a run passes through here, with the folder locked, so this also stores a new run's id.
+    """
+    totals = _load(out / CHECKPOINT, server) if (out / CHECKPOINT).exists() else {}
     _, spent = read_journal(out)
     if not server.replica.round <= spent <= server.setup.plan.rounds:
         raise FedsketchError(f"{out / JOURNAL} does not fit its run, so the epsilon that is spent is unknown")
     server.replica.round = spent
+    if stored := read_run(out):
+        server.run = stored
+        _require_paid(out, server)
+    else:
+        server.run = dataclasses.replace(server.run, since=spent)
+        write_whole(out / RUN, json.dumps({"format": FORMAT, **dataclasses.asdict(server.run)}).encode() + b"\n")
     return totals

@@ -1,5 +1,7 @@
 """The clients' side of the round: follow the broadcasts, and answer each of the server's calls at most once."""
 
+import contextlib
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,12 +14,13 @@ from fedsketch.methods import sparse
 from fedsketch.methods.base import Tensors
 from fedsketch.privacy.plan import MOST_GAIN
 from fedsketch.privacy.secure_sum import Member
-from fedsketch.protocol import uploads, wire
-from fedsketch.protocol.accounts import Accounts
+from fedsketch.protocol import runs, uploads, wire
+from fedsketch.protocol.accounts import Accounts, require_unpaid
+from fedsketch.protocol.digests import DataDigests
 from fedsketch.protocol.quantising import quantise
 from fedsketch.protocol.replica import Replica
 from fedsketch.protocol.setup import Setup
-from fedsketch.protocol.tables import Operator, Tables
+from fedsketch.protocol.tables import Operator, Tables, discreetly
 from fedsketch.protocol.task import Task
 from fedsketch.protocol.wire import Kind, Message
 
@@ -33,6 +36,7 @@ LOST = Message(Kind.LOST, 0, {}).encode()
 class Clients:
     """The clients that one process holds. They share a replica, whose weights follow the broadcasts alone."""
 
+    _run: str  # the run's id; empty if the server sends none
     _asked: int  # the last round that was answered
     _tag: int  # that round's
     _taking_part: list[int]  # in that round, until its second request
@@ -51,10 +55,19 @@ class Clients:
         microbatch: int | None = None,
     ) -> None:
         self.setup, self.held, self._plan = setup, held, setup.plan
-        self._accounts = Accounts(ledger, setup.plan, held, task.client_name) if ledger else None
+        # The local engine hands over the very object in the server's settings, which no message can do.
+        self._beside_server = ledger is not None and ledger is setup.settings.ledger
+        with self._ledger_errors():
+            self._accounts = Accounts(ledger, setup.plan, held, task.client_name) if ledger else None
+        self._digests = DataDigests(task, ledger)
+        task = dataclasses.replace(task, client_data=self._digests.read)
         self.replica = Replica(setup, task, device)
         self.tables = Tables(self.replica, task, held, Operator(ledger is not None, runs_the_server, microbatch))
         self.restore(None)
+
+    def _ledger_errors(self) -> contextlib.AbstractContextManager[None]:
+        """They hold names, paths and limits. A server elsewhere gets the same words for all, and the log the cause."""
+        return contextlib.nullcontext() if self._beside_server else discreetly("the node's check of the run")
 
     def handle(self, data: bytes) -> Iterator[bytes]:
         """The replies, each made as it is taken."""
@@ -75,15 +88,36 @@ class Clients:
             self._memory[message.client] = message.tensors
         else:
             raise FedsketchError(f"a client received a message of kind {message.kind.name}")
+        self._keep_notes()
+
+    def _keep_notes(self) -> None:
+        """They serve --resume, so they end with the last round."""
+        if self.replica.round < self._plan.rounds:
+            self._digests.compare(self._run)
+            return
+        self._digests.forget(self._run)
+        if self._accounts:
+            self._accounts.forget(self._run)
 
     def _start(self, message: Message) -> bytes:
         if Setup.from_start(message).as_json() != self.setup.as_json():
             raise FedsketchError("the server changed the plan during the run")
-        if self._accounts and self._asked < 0:
-            self._accounts.require_room(message.round)
+        if self._asked < 0:
+            self._run = runs.id_in(message.tensors)
+            with self._ledger_errors():
+                self._admit(message.round)
         self.replica.restore(wire.under("replica", message.tensors))
         self._in_step, self._taking_part = True, []
         return hello(self.held, self.replica.kernels)
+
+    def _admit(self, round: int) -> None:
+        """Refuses a run that another ledger has paid for so far, or whose remaining rounds do not fit."""
+        if self._accounts:
+            if round:
+                self._accounts.require_same_ledgers(self._run)
+            self._accounts.require_room(round)
+        elif round:
+            require_unpaid(self._run, self.held)
 
     def _update(self, message: Message) -> None:
         self._in_step &= message.tag == self.replica.applied
@@ -109,7 +143,8 @@ class Clients:
         self._asked, self._tag, self.tables.gain = ask.round, ask.tag, gain
         cohort = sorted(set(tensors["cohort"].tolist())) if plan.cohorts_are_secret else plan.cohort(ask.round)
         clients = [client for client in cohort if client in self.held]
-        self._taking_part = self._accounts.charge(clients, len(cohort)) if self._accounts else clients
+        with self._ledger_errors():
+            self._taking_part = self._accounts.charge(clients, len(cohort), self._run) if self._accounts else clients
         if plan.noise == "shared":
             self._members = {client: {} for client in self._taking_part}
             for client in self._taking_part:
@@ -146,6 +181,7 @@ class Clients:
         marks = torch.tensor([self._asked, self._in_step, self.tables.gain], dtype=torch.float64)
         return {
             "marks": marks,
+            **runs.as_tensors(self._run),
             "taking_part": torch.tensor(self._taking_part, dtype=torch.int64),
             **wire.prefixed("replica", self.replica.export()),
             **wire.of_clients("memory", self._memory),
@@ -154,7 +190,7 @@ class Clients:
 
     def restore(self, state: Tensors | None) -> None:
         """Returns to an exported state, or with None to before the start."""
-        self._asked, self._in_step, self._tag = -1, False, 0
+        self._asked, self._in_step, self._tag, self._run = -1, False, 0, runs.id_in(state or {})
         self._taking_part, self._memory, self._members = [], defaultdict(dict), {}
         if state is None:
             return
