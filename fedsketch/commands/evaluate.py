@@ -10,10 +10,10 @@ import safetensors.torch
 from fedsketch.errors import FedsketchError
 from fedsketch.protocol.replica import pick_device
 from fedsketch.protocol.scoring import mean_scores
-from fedsketch.protocol.settings import parse, read_file
+from fedsketch.protocol.settings import OWN_FILES, parse, read_file
 from fedsketch.reports.folder import MODEL, SETTINGS
 from fedsketch.tasks import schemas
-from fedsketch.tasks.registry import OWN_FILES, WITH_SCHEMA, load_task, without_clients
+from fedsketch.tasks.registry import WITH_SCHEMA, load_task, without_clients
 
 
 def evaluate(run_folder: Path, overrides: Mapping[str, Any]) -> dict[str, float]:

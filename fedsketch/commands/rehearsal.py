@@ -2,6 +2,7 @@
 
 from fedsketch.engines.preparation import Job, prepare
 from fedsketch.errors import FedsketchError
+from fedsketch.protocol.runs import Run
 from fedsketch.protocol.settings import Settings
 from fedsketch.protocol.task import Task
 
@@ -10,4 +11,6 @@ def rehearse(settings: Settings, task: Task | None = None) -> Job:
     """Refuses what `fedsketch run` would, but for a folder that is in use."""
     if settings.resume:
         raise FedsketchError("--resume is for fedsketch run: name a run's settings with --config RUN/settings.toml")
-    return prepare(settings.model_copy(update={"out": None}), settings.engine or "local", task)
+    job = prepare(settings.model_copy(update={"out": None}), settings.engine or "local", task)
+    job.server.run = Run(id="")  # so that no node keeps notes for it
+    return job

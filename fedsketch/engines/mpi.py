@@ -21,8 +21,7 @@ from fedsketch.engines.hub import Done, wait_until
 from fedsketch.engines.node import Node
 from fedsketch.engines.preparation import Job, prepare
 from fedsketch.errors import FedsketchError
-from fedsketch.protocol.settings import Settings
-from fedsketch.tasks.registry import OWN_FILES
+from fedsketch.protocol.settings import OWN_FILES, Settings
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm

@@ -43,10 +43,10 @@ def _require_own_schema(asked: Settings, own: Settings, files: dict[str, bytes])
     """Data that does not fit a schema makes the node fail, so a server that chose it could ask about rows for free."""
     if own.schema_file is None:
         raise FedsketchError(f"a node with task {asked.task} must name the schema that its operator accepts")
-    if own.schema_file.suffix.lower() != ".toml":
-        schemas.require_apart(own.schema_file, own.data_dir)
     chosen = {name: getattr(own, name) for name in ("schema_file", "label", "client_column")}
     with discreetly("reading the node's schema"):
+        if own.schema_file.suffix.lower() != ".toml":
+            schemas.require_apart(own.schema_file, own.data_dir)
         accepted = load_task(without_clients(asked).model_copy(update={"test_data": None, **chosen})).files
     if accepted != files:
         raise FedsketchError("the server's schema or label differs from the one in this node's own settings")
@@ -90,6 +90,7 @@ class Node:
         if self._task:
             return self._task if isinstance(self._task, Task) else self._task(asked, files)
         settings = local_settings(asked, self._own, self._trusting)
+        settings = settings.model_copy(update={"ledger": None if self._trusting else self._own.ledger})
         if asked.task in WITH_SCHEMA and not self._trusting:
             _require_own_schema(asked, self._own, files)
         with discreetly(f"loading the task on node {self._place[0]}"):

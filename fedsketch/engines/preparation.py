@@ -8,7 +8,7 @@ from fedsketch.errors import FedsketchError
 from fedsketch.protocol import checkpoints
 from fedsketch.protocol.replica import pick_device
 from fedsketch.protocol.runs import RunServer
-from fedsketch.protocol.settings import OF_ONE_COMMAND, Settings, spelled
+from fedsketch.protocol.settings import OF_ONE_COMMAND, Settings, parse, read_file, spelled
 from fedsketch.protocol.setup import Setup, make_plan
 from fedsketch.protocol.tables import Tables
 from fedsketch.protocol.task import Task
@@ -46,6 +46,10 @@ def _stored(asked: Settings) -> Setup | None:
     if checkpoints.began_with_a_ledger(asked.out) and asked.ledger is None:
         raise FedsketchError(f"the run in {asked.out} is charged to a ledger: give --ledger again")
     given = {name: getattr(asked, name) for name in sorted(asked.model_fields_set)}
+    if setup.plan.unit == "client":  # such a run does not store it
+        given.pop("examples", None)
+    if "lr" not in given and (asked.out / folder.SETTINGS).exists():  # an earlier resume may have lowered it
+        given["lr"] = parse(read_file(asked.out / folder.SETTINGS)).lr or setup.settings.lr
     for name, value in given.items():
         if name not in _MAY_CHANGE and value != (was := getattr(setup.settings, name)):
             raise FedsketchError(f"the run in {asked.out} has {spelled(name)} {was}, and cannot go on with {value}")

@@ -11,6 +11,7 @@ import torch
 from fedsketch.errors import Diverged, FedsketchError
 from fedsketch.methods import sparse
 from fedsketch.methods.base import Tensors
+from fedsketch.privacy.plan import Plan
 from fedsketch.privacy.secure_sum import Abandoned, Summer
 from fedsketch.protocol import uploads, wire
 from fedsketch.protocol.gathering import Gathering, Masked, Plain
@@ -41,7 +42,7 @@ class Server:
     """A round is `open_round`, and then exchanges: `calls`, `receive` and `close_exchange`, until that returns."""
 
     def __init__(self, setup: Setup, task: Task, device: torch.device) -> None:
-        self.setup, self._plan, self._files = setup, setup.plan, task.files
+        self.setup, self._files = setup, task.files
         self.replica = Replica(setup, task, device)
         self.steering = Steering(self.replica)
         self.dropped: Counter[str] = Counter()  # messages, by their fault
@@ -54,6 +55,11 @@ class Server:
         self._updates: deque[bytes] = deque()  # the latest, as long as they are smaller than the model
         self._gathering: Gathering | None = None
         self._examples: dict[float, Tensors] = {}
+
+    @property
+    def _plan(self) -> Plan:
+        """The hub replaces the setup once it knows the nodes."""
+        return self.setup.plan
 
     def start(self) -> bytes:
         """All that a node needs to join."""

@@ -31,6 +31,7 @@ _ALWAYS_STORED = {
     "compressibility",
     "eval-every",
 }
+OWN_FILES = ("csv", "images", "text")  # the tasks that read users' files
 OF_TEXT = ("shakespeare", "text")  # the tasks whose examples are windows
 _Method = Literal[
     "fresh", "fetchsgd", "none", "true-topk", "sketched-sgd", "tophcs", "local-topk", "pkk", "random-k", "signum",

@@ -27,12 +27,12 @@ from fedsketch.errors import FedsketchError
 from fedsketch.kernels.reference import wide
 from fedsketch.privacy.draws import secret_draws
 from fedsketch.protocol.replica import Replica, learning_rate
+from fedsketch.protocol.settings import OWN_FILES
 from fedsketch.protocol.task import Task
 from fedsketch.sketch.factored import FactoredSketch
 
 _LOG = logging.getLogger(__name__)
 _WIDTH = 288  # examples in a strict pass, if nothing is known of the batch: 256 and two deviations
-_OWN_FILES = ("csv", "images", "text")
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Tables:
             steps, size = settings.local_steps or 1, settings.local_batch_size
             expected = min(len(held), _seldom_exceeded(replica.setup.expected * len(held) / plan.clients))
             self._training = LocalTraining(replica.model, task.loss, steps, size, self._microbatch, expected)
-        if not plan.has_cohorts or settings.task in _OWN_FILES:  # what cannot be read is refused before any round
+        if not plan.has_cohorts or settings.task in OWN_FILES:  # what cannot be read is refused before any round
             with self._in_private("reading a client's data"):
                 forms = {form_of(data): take(data, []) for data in map(self._data_of, held) if size_of(data)}
             if self._strict and plan.unit == "example" and operator.runs_the_server:

@@ -8,9 +8,8 @@ from fedsketch.methods import METHODS
 from fedsketch.privacy import secure_sum
 from fedsketch.privacy.correlated import MOST_BANDS
 from fedsketch.privacy.plan import Plan, quorum_of
-from fedsketch.protocol.settings import OF_TEXT, Settings, spelled
+from fedsketch.protocol.settings import OF_TEXT, OWN_FILES, Settings, spelled
 from fedsketch.protocol.setup import cycle_of, expected_units
-from fedsketch.tasks.registry import OWN_FILES
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,6 @@ _LOADERS = {
 }
 BUILT_IN = (*DATA_SETS, "shakespeare")  # public data
 WITH_SCHEMA = ("csv", "images")
-OWN_FILES = (*WITH_SCHEMA, "text")
 _OPTIONAL = (
     "lora_rank", "windows", "test_data", "label", "client_column", "schema_file", "partition", "redraw_partition",
 )  # fmt: skip

@@ -25,7 +25,7 @@ SIMULATION_VARIABLE, LEDGER_VARIABLE = "FEDSKETCH_SIMULATION", "FEDSKETCH_LEDGER
 _STATE = "fedsketch"
 _OWN = (
     "task", "model", "partition", "data-dir", "clients", "client-column", "schema", "label", "windows", "ledger",
-    "device",
+    "device", "microbatch",
 )  # fmt: skip
 
 
@@ -72,7 +72,7 @@ def respond(message: Message, context: Context) -> Message:
 
 def respond_with(message: Message, context: Context, model: nn.Module, dataset: Any, loss_fn: OutputFn) -> Message:
     """The reply to `SketchStrategy` of a node that is one client. `model` is copied, and gets the server's weights."""
-    index, count, own = _operators_choices(context, ("data-dir", "ledger", "device"))
+    index, count, own = _operators_choices(context, ("data-dir", "ledger", "device", "microbatch"))
     task = functools.partial(client_task, model, dataset, loss_fn, count)
     node = Node(index, count, own, task, trusting=_is_simulated(), simulated=_is_simulated())
     return _reply(node, message, context)

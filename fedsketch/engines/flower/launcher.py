@@ -25,6 +25,7 @@ from fedsketch.engines.flower.server import STOP_VARIABLE
 from fedsketch.engines.preparation import prepare
 from fedsketch.errors import FedsketchError
 from fedsketch.protocol.checkpoints import JOURNAL
+from fedsketch.protocol.notes import state_folder
 from fedsketch.protocol.settings import PATHS, Settings
 from fedsketch.reports.folder import SUMMARY
 
@@ -48,6 +49,7 @@ def _environment(home: Path) -> dict[str, str]:
     env.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
     env.setdefault("CUPY_CACHE_DIR", str(Path.home() / ".cupy" / "kernel_cache"))
     env.setdefault("TRITON_CACHE_DIR", str(Path(env.get("TRITON_HOME", Path.home())) / ".triton" / "cache"))
+    env.setdefault("XDG_STATE_HOME", str(state_folder().parent))
     env.setdefault("PYTHONUSERBASE", str(sysconfig.get_config_var("userbase")))
     env["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), env.get("PATH", "")])
     private = {"HOME": str(home), "FLWR_HOME": str(home / ".flwr"), janitor.MARK: str(home)}

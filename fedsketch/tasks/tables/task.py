@@ -19,6 +19,7 @@ from fedsketch.tasks.classification import cross_entropy, score
 from fedsketch.tasks.folders import Roster, by_name, files_in, key
 from fedsketch.tasks.request import Request
 from fedsketch.tasks.tables.cells import MISSING, Numbers, category
+from fedsketch.tasks.tables.declared import declared_clients
 from fedsketch.tasks.tables.schema import Column, Schema, data_rows, derive
 from fedsketch.tasks.tables.sheets import SUFFIXES, Sheet, read_sheet, read_sheets
 
@@ -30,7 +31,9 @@ def load(request: Request) -> Task:
     if settings.label and key(settings.label) != key(schema.label):
         raise FedsketchError(f"label is {settings.label!r}, but the schema's label is {schema.label!r}")
     roster: Roster
-    if settings.client_column:
+    if settings.client_column and request.node and settings.ledger:
+        roster = Roster(request, partial(declared_clients, request, schema), partial(encode, schema), [])
+    elif settings.client_column:
         roster = Roster(request, partial(_by_column, settings.client_column, schema), partial(encode, schema), [])
     else:
         roster = Roster(
