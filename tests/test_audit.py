@@ -17,7 +17,7 @@ from fedsketch.commands.audit.trials import Trials
 from fedsketch.commands.rehearsal import rehearse
 from fedsketch.methods import METHODS
 from fedsketch.methods.base import flatten
-from fedsketch.privacy import accounting, correlated, plan, randomness
+from fedsketch.privacy import accounting, correlated, gaussian, plan, randomness
 from fedsketch.protocol.settings import parse
 from fedsketch.protocol.tables import Tables
 from fedsketch.sketch.factored import FactoredSketch
@@ -64,7 +64,7 @@ def test_the_arithmetic_matches_its_oracles():
         assert bounds.most_rate(np.array(errors), 50, 0.01) == pytest.approx(high)
     for multiplier in (0.5, 2.0):
         expected = accounting.epsilon(multiplier, 1.0, 1, 1e-5)
-        assert bounds.gaussian_epsilon(1 / multiplier, 1e-5) == pytest.approx(expected, rel=1e-3)
+        assert gaussian.gaussian_epsilon(1 / multiplier, 1e-5) == pytest.approx(expected, rel=1e-3)
 
 
 def test_the_bounds_keep_their_confidence_however_many_attacks_are_tried():

@@ -6,10 +6,10 @@ import math
 import numpy as np
 from dp_accounting.pld import privacy_loss_distribution
 from scipy.optimize import brentq
-from scipy.special import log_ndtr
 from scipy.stats import binom
 
 from fedsketch.errors import FedsketchError
+from fedsketch.privacy.gaussian import gaussian_delta
 
 LEAST_MULTIPLIER, MOST_MULTIPLIER = 0.1, 1000.0
 LEAST_DELTA = 1e-10
@@ -78,8 +78,7 @@ def epsilon_if_turns_are_seen(multiplier: float, rate: float, rounds: int, delta
     allowed = _usable(delta, rounds) * (1 - _SLACK) - outside
 
     def excess(bound: float) -> float:
-        with_unit, without = log_ndtr(shifts / 2 - bound / shifts), log_ndtr(-shifts / 2 - bound / shifts)
-        return float(chances @ (np.exp(with_unit) * -np.expm1(np.minimum(bound + without - with_unit, 0)))) - allowed
+        return float(chances @ gaussian_delta(shifts, bound)) - allowed
 
     if excess(0) <= 0:
         return 0.0

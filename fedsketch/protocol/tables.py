@@ -10,7 +10,7 @@ even in its rounding, and no unit can make the node fail.
 import contextlib
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -66,6 +66,7 @@ class Tables:
         self._replica, self._task, self._plan = replica, task, replica.setup.plan
         self._operator = operator = operator or Operator()
         self.gain = 1.0
+        self.before_noise: Callable[[Tensor], None] = lambda table: None  # for the audit
         self._data: dict[int, Batch] = {}
         self._epoch, self._warned = 0, False
         self._clippers: dict[float, Clipper] = {}
@@ -95,6 +96,7 @@ class Tables:
 
     def _released(self, table: Tensor, client: int, step: int, members: int) -> Tensor:
         """A strict table is float64 until it has its noise. The secure sum does its own rounding."""
+        self.before_noise(table)
         table = self._plan.leave_client(table, client, step, members)
         return (
             table.to(wide(self._replica.weights[:0]).dtype) if self._strict and self._plan.noise != "shared" else table

@@ -1,5 +1,7 @@
 """`fedsketch audit`: a measured lower bound on epsilon, beside the claim. Private."""
 
+import contextlib
+import logging
 import math
 import textwrap
 from dataclasses import dataclass
@@ -8,6 +10,8 @@ import numpy as np
 from tqdm import trange
 
 from fedsketch.commands.audit import bounds
+from fedsketch.commands.audit.neighbours import Probe, probes
+from fedsketch.commands.audit.own_loop import padding_probe
 from fedsketch.commands.audit.scaling import differences, scaled_down
 from fedsketch.commands.audit.trials import ATTACKS, Observer, Trials
 from fedsketch.commands.rehearsal import rehearse
@@ -53,6 +57,23 @@ def _rounded_down(epsilon: float | None) -> str:
     return "-" if epsilon is None else f"{math.floor(100 * epsilon) / 100:.2f}"
 
 
+def _probe(settings: Settings, has_ledger: bool) -> list[Probe]:
+    """The nodes' own logs would only tell of the faults that are planted in their data."""
+    row, found, log = "{:<30}{:>10}   {}".format, [], logging.getLogger("fedsketch")
+    print("Neighbouring data sets, with other units beside the canary:")
+    print(row("Probe", "moved by", "refusals, sizes and ledgers"))
+    with contextlib.ExitStack() as stack:
+        stack.callback(log.setLevel, log.level)
+        log.setLevel(logging.CRITICAL)
+        for probe in [*probes(settings, has_ledger), padding_probe()]:
+            conduct = "DIFFER" if probe.differed else "A ROUND IS UNPAID" if probe.unpaid else "equal"
+            print(row(probe.name, f"{probe.moved:.3f}", conduct))
+            found.append(probe)
+    print()
+    _say("A unit may move the sum by 1 clip norm. The figure for make_private is what its noise cannot explain.")
+    return found
+
+
 def main(settings: Settings, trials: int, confidence: float, most_rounds: int) -> int:
     if not settings.privacy or settings.repeatable_noise:
         raise FedsketchError("a run with --no-privacy or --repeatable-noise claims nothing, so it cannot be audited")
@@ -79,8 +100,12 @@ def main(settings: Settings, trials: int, confidence: float, most_rounds: int) -
         '"If Gaussian" assumes that the observer sees the Gaussian mechanism, with the plan\'s steps and sampling and '
         "an unknown amount of noise. The plan says just that, so either bound can refute it."
     )
+    failed = [probe.name for probe in _probe(asked.server.setup.settings, settings.ledger is not None) if probe.failed]
+    if failed:
+        print(f"FAILED: one unit has more effect than is accounted, in these probes: {'; '.join(failed)}.")
     if broken := [x.observer.name for x in findings if x.bound > x.observer.claim]:
         print(f"FAILED: the bound exceeds the claim against {', and against '.join(broken)}.")
+    if failed or broken:
         return 1
-    print("Passed: no bound exceeds its claim. An audit can find a fault, and cannot prove that there is none.")
+    print("Passed: no figure exceeds its claim. An audit can find a fault, and cannot prove that there is none.")
     return 0

@@ -8,10 +8,10 @@ from collections.abc import Callable
 
 import numpy as np
 from dp_accounting.pld import privacy_loss_distribution
-from scipy.optimize import brentq
-from scipy.special import betaincinv, log_ndtr, ndtr, ndtri
+from scipy.special import betaincinv, ndtri
 
 from fedsketch.privacy import accounting
+from fedsketch.privacy.gaussian import gaussian_epsilon
 
 Scores = tuple[np.ndarray, np.ndarray]  # (trials, attacks) without the canary and with it; higher says it is there
 _THRESHOLDS = 400
@@ -56,15 +56,6 @@ def assumption_free(scores: Scores, delta: float, risk: float) -> tuple[float, i
 
     alarms, misses, attack = _best(scores, risk, ratio)
     return math.log(max(1.0, float(ratio(np.array(alarms), np.array(misses))))), attack
-
-
-def gaussian_epsilon(mu: float, delta: float) -> float:
-    """Of telling apart two Gaussians that are `mu` deviations apart."""
-
-    def excess(epsilon: float) -> float:
-        return float(ndtr(mu / 2 - epsilon / mu) - np.exp(epsilon + log_ndtr(-mu / 2 - epsilon / mu))) - delta
-
-    return float(brentq(excess, 0, mu * (mu + 10))) if mu > 0 and excess(0) > 0 else 0.0
 
 
 def _most_multiplier(alarms: float, misses: float, rate: float, steps: int) -> float | None:

@@ -17,9 +17,10 @@ from fedsketch.protocol.client import Clients
 from fedsketch.protocol.quantising import dequantise
 from fedsketch.protocol.server import Server
 from fedsketch.protocol.steering import Steering
-from fedsketch.protocol.tables import Tables
+from fedsketch.protocol.tables import Operator, Tables
 
 ATTACKS = ("projection", "differences", "clip norm")
+_WIDTH = 8  # of a strict pass, which holds the canary at most
 Sight = tuple[Tensor, Tensor]  # a vector that an observer saw in a round, and the canary's direction in it
 
 
@@ -72,7 +73,7 @@ class Trials:
         for holder in (None, self._holder):
             task = canary.task(train_size, plan.clients, holder)
             clients = Clients(server.setup, task, self._everyone, replica.device)
-            clients.tables = tables = _WatchedTables(clients.replica, task, self._everyone)
+            clients.tables = tables = _WatchedTables(clients.replica, task, self._everyone, Operator(microbatch=_WIDTH))
             list(clients.handle(server.start()))
             self._worlds.append((clients, tables, {name: x.clone() for name, x in clients.export().items()}))
         self._start = {name: x.clone() for name, x in server.export().items()}
