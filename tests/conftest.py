@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import sysconfig
 
@@ -21,6 +22,9 @@ os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ[
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
+
+if importlib.util.find_spec("flwr") is None:  # `make gpu` does without it, and these hold no GPU test
+    collect_ignore = ["release", "test_flower.py", "test_launcher.py", "test_scale.py"]
 
 
 def pytest_collection_modifyitems(items):

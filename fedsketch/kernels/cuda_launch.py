@@ -15,11 +15,20 @@ def _compiled(source: str, name: str, options: tuple[str, ...]) -> Any:
     return cupy.RawKernel(source, name, options=options)  # compiled for each device at its first launch there
 
 
+@functools.lru_cache(maxsize=64)
+def _borrowed(stream: torch.cuda.Stream) -> Any:
+    """Torch's stream as one of CuPy's, on CuPy's current device."""
+    import cupy
+
+    if hasattr(cupy.cuda.Stream, "from_external"):  # CuPy 14 deprecates the other way
+        return cupy.cuda.Stream.from_external(stream)
+    return cupy.cuda.ExternalStream(stream.cuda_stream, stream.device.index)
+
+
 def start(
     source: str, name: str, options: tuple[str, ...], grid: tuple[int, int], args: tuple, device: torch.device
 ) -> None:
     import cupy
 
-    stream = torch.cuda.current_stream(device).cuda_stream
-    with cupy.cuda.Device(device.index), cupy.cuda.ExternalStream(stream, device.index):
+    with cupy.cuda.Device(device.index), _borrowed(torch.cuda.current_stream(device)):
         _compiled(source, name, options)(grid, (THREADS,), args)
