@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+import fedsketch
 from fedsketch.engines.preparation import prepare
 from fedsketch.privacy.ledger import Ledger, Terms
 from fedsketch.privacy.plan import Plan
@@ -187,3 +188,28 @@ def test_no_setting_of_the_servers_changes_the_shape_of_a_pass(tmp_path, monkeyp
         test.server.replica.round = 1
         test.observe(node)
     assert sizes == {288}
+
+
+def test_one_rows_type_is_not_passed_on_to_the_others(tmp_path, caplog):
+    rows = [(torch.randn(5), 1)] * 20 + [(torch.randn(5), float("nan"))]
+    with pytest.raises(fedsketch.FedsketchError):
+        fedsketch.train(nn.Linear(5, 2), [rows], nn.CrossEntropyLoss(), noise="worker", out=tmp_path)
+    assert "mixes the types float and int64" in caplog.text and not list(tmp_path.iterdir())
+
+
+class Counting(nn.Linear):
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("unit", ["example", "client"])
+@pytest.mark.parametrize("fault", ["float64", "shape", "buffer"])
+def test_a_model_that_fails_on_every_example_spends_nothing(unit, fault, tmp_path):
+    model = (Counting if fault == "buffer" else nn.Linear)(5 + (fault == "shape"), 2)
+    model.register_buffer("calls", torch.zeros(()))
+    x = torch.randn(20, 5, dtype=torch.float64 if fault == "float64" else None)
+    data, reason = torch.utils.data.TensorDataset(x, x[:, 0].gt(0).long()), "fails on any example|changes 'calls'"
+    with pytest.raises(fedsketch.FedsketchError, match=reason):
+        fedsketch.train(model, [data], nn.CrossEntropyLoss(), noise="worker", unit=unit, out=tmp_path)
+    assert not list(tmp_path.iterdir())

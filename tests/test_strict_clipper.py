@@ -1,5 +1,8 @@
 """The strict clipper on models that try to let one example reach another."""
 
+import functools
+import random
+import types
 import warnings
 
 import pytest
@@ -19,6 +22,7 @@ from tests.oracle import Wired
 def wired(forward):
     model = Wired(forward, a=nn.Linear(8, 16), b=nn.Linear(16, 4))
     model.register_buffer("gate", torch.zeros(()))
+    model.frozen, model.stats = nn.Parameter(torch.zeros(()), requires_grad=False), types.SimpleNamespace(mean=0)
     return model
 
 
@@ -33,6 +37,21 @@ def examples(n, device="cpu"):
 def remember(m, h):
     m.last, earlier = h.detach().mean(), getattr(m, "last", 0)
     return h + earlier
+
+
+def through_a_helper(m, h):
+    m.stats.mean, earlier = h.detach().mean(1, keepdim=True)[:1], m.stats.mean
+    return h + earlier
+
+
+def through_a_frozen_weight(m, h):
+    out = h + m.frozen
+    m.frozen.data.lerp_(h.detach()[0, 0], 0.5)
+    return out
+
+
+def count_passes(m, h):
+    return h * m.frozen.data.add_(1).clone()
 
 
 def by_place(m, h):
@@ -53,6 +72,13 @@ DOUBTFUL = {
     "state": (remember, "keeps state|mix in"),
     "gate": (lambda m, h: h + m.gate * h.mean(0), "mix in|mean combines"),
     "buffer": (lambda m, h: h + 0 * m.gate.add_(1) if h.max() > 1e6 else h, "max combines"),
+    "helper": (through_a_helper, "keeps state|mix in"),
+    "frozen weight": (through_a_frozen_weight, "writes to its own|mix in"),
+    "counter": (count_passes, "writes to its own|mix in"),
+    "a width's worth": (lambda m, h: h.masked_fill((h.repeat(1, 2) > 1e6).any(0)[:16], 0), "combines"),
+    "chance of one mask": (lambda m, h: h * F.dropout(h.new_ones(16)), "share random draws|combines"),
+    "chance on a weight": (lambda m, h: h + F.dropout(m.a.bias), "share random draws"),
+    "chance in Python": (lambda m, h: h * (1 + 1e-9 * random.random()), "draws from NumPy or Python"),
     "chance of failure": (lambda m, h: h[:, (F.dropout(m.a.bias) > 0).long()], "may depend on random draws"),
 }
 
@@ -65,7 +91,7 @@ def test_a_doubt_is_found_without_any_real_example(name, device):
     clipper, (x, y) = StrictClipper(model, cross_entropy, 1.0, 32), examples(9, device)
     with pytest.warns(UserWarning, match=reason):
         assert clipper.shape_for((x[:0], y[:0])).width == 1
-    if name != "chance of failure":
+    if not name.startswith("chance"):
         x[4] = 1e9
         rest = [0, 1, 2, 3, 5, 6, 7, 8]
         moved = clipper((x, y)).table - clipper((x[rest], y[rest])).table
@@ -94,6 +120,24 @@ def test_examples_that_keep_apart_share_a_pass(name, device):
         found, expected = clipper(batch, 3), Clipper(model, cross_entropy, 0.5, "naive", 2)(batch, 3)
         torch.testing.assert_close(found.table.float(), expected.table, atol=1e-5, rtol=1e-4)
         torch.testing.assert_close(found.norms.float(), expected.norms, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["chance of one mask", "chance on a weight", "dropout"])
+def test_the_ordinary_clipper_shares_no_draw_either(name):
+    def skipping(m, h):
+        return change(m, h if torch.rand([]) < 0 else F.dropout(h, 0.1, m.training)) if m.training else h
+
+    change = SEPARATE.get(name) or DOUBTFUL[name][0]
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        Clipper(wired(around(skipping)), cross_entropy, 1.0)(examples(8))
+    assert ["share random draws" in str(x.message) for x in caught] == [True] * (name != "dropout")
+
+
+def test_made_up_weights_stay_out_of_a_models_cache():
+    cached = functools.cache(lambda m: m.gate + 1)
+    model = wired(around(lambda m, h: h * cached(m)))
+    assert StrictClipper(model, cross_entropy, 1.0, 32).shape_for(examples(1)).width == 32
+    assert cached(model) == 1
 
 
 def test_plain_mixing_is_refused_only_where_a_refusal_is_allowed():

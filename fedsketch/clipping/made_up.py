@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from fedsketch.clipping.batches import Batch, mapped
+from fedsketch.clipping.batches import Batch, LossFn, mapped
+from fedsketch.clipping.isolation import isolated
 
 
 def examples_like(batch: Batch, count: int, random: torch.Generator) -> Batch:
@@ -20,12 +21,14 @@ def examples_like(batch: Batch, count: int, random: torch.Generator) -> Batch:
 
 
 @contextlib.contextmanager
-def weights(model: nn.Module, random: torch.Generator) -> Iterator[None]:
+def weights(model: nn.Module, loss_fn: LossFn, like: Batch, random: torch.Generator) -> Iterator[None]:
     """Inside, every floating-point parameter and buffer is random, frozen ones too, and lies where it lay.
 
     Real values could hide a fault from a check: a layer that starts at zero does, and so can a server on purpose.
-    Vectors are positive, since some are variances.
+    Vectors are positive, since some are variances. The model first runs on its real values, in case it caches any.
     """
+    with contextlib.suppress(Exception), isolated(model, 0):
+        loss_fn(model, examples_like(like, 1, random))
     tensors = [x for x in (*model.parameters(), *model.buffers()) if x.is_floating_point() and x.numel()]
     real = [x.detach().clone() for x in tensors]
     try:

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from fedsketch.clipping.memory import SavedBytes
 from fedsketch.clipping.parts import Unbatchable
 from fedsketch.clipping.passes import Pass, Passes, recorded_pass
 from fedsketch.clipping.recorder import Site
+from fedsketch.clipping.shared_draws import require_own_draws
 from fedsketch.errors import FedsketchError
 from fedsketch.sketch.factored import FactoredSketch
 
@@ -58,7 +60,9 @@ class Runner(Passes):
         """Checks the model on a few examples and measures them; the next real microbatch is then checked too."""
         size, one = size_of(batch), take(batch, [0])
         versions = [x._version for x in tensors_of(one)]
+        before = checks.generator_states(self.device)
         checks.refuse_hidden_graphs(losses_of(self.model, self.loss_fn, one))
+        draws = checks.generator_states(self.device) != before
         self._changes_batch |= versions != [x._version for x in tensors_of(one)]
         if size == 1 or self._microbatch == 1:
             return
@@ -77,6 +81,8 @@ class Runner(Passes):
             doubts.append(str(reason))
         try:
             checks.refuse_mixed_losses(self.model, self.loss_fn, take(batch, slice(count)), self.device)
+            if draws:
+                require_own_draws(partial(losses_of, self.model, self.loss_fn), batch)
         except Unbatchable as reason:
             doubts.append(str(reason))
         if doubts:

@@ -1,6 +1,8 @@
 """Reads torch and Hugging Face data sets into batches, one client at a time."""
 
-from collections.abc import Mapping, Sequence, Sized
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,24 @@ from fedsketch.clipping.batches import Batch, take
 from fedsketch.errors import FedsketchError
 
 _TARGETS = ("label", "labels", "target")
+_ONE_TYPE = ContextVar("one_type", default=False)
+
+
+@contextlib.contextmanager
+def refusing_mixed_types() -> Iterator[None]:
+    """For where a model's failure is hidden: one example's type, passed on to the others, could make all add zero."""
+    token = _ONE_TYPE.set(True)
+    try:
+        yield
+    finally:
+        _ONE_TYPE.reset(token)
+
+
+def _type_of(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return str(value.dtype)
+    dtype = np.asarray(value).dtype
+    return "float" if dtype.kind == "f" else str(dtype)
 
 
 def split(batch: Batch) -> tuple[tuple[Tensor, ...], dict[str, Tensor], Tensor]:
@@ -39,12 +59,12 @@ def _stacked(values: Sequence[Any], what: str) -> Tensor:
     if not isinstance(first, Tensor | np.ndarray | np.number | np.bool_ | list | tuple | int | float):
         raise FedsketchError(f"{what} holds a {type(first).__name__}: give the data set a transform that makes tensors")
     try:
-        if isinstance(first, Tensor):
-            return torch.stack(list(values)).detach()
-        stack = torch.as_tensor(np.array(values))
+        stack = torch.stack(list(values)) if isinstance(first, Tensor) else torch.as_tensor(np.array(values))
     except (RuntimeError, TypeError, ValueError) as error:
         raise FedsketchError(f"{what} must hold numbers, in the same shape for each example: {error}") from None
-    return stack.float() if stack.is_floating_point() else stack
+    if _ONE_TYPE.get() and len(types := set(map(_type_of, values))) > 1:
+        raise FedsketchError(f"{what} mixes the types {' and '.join(sorted(types))}: give every example the same one")
+    return stack.float() if stack.is_floating_point() and not isinstance(first, Tensor) else stack.detach()
 
 
 def _whole_tensors(dataset: Any) -> tuple[Tensor, ...] | None:

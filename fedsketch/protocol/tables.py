@@ -22,10 +22,11 @@ from fedsketch.clipping.batches import Batch, LossFn, form_of, mapped, size_of, 
 from fedsketch.clipping.cohort import LocalTraining
 from fedsketch.clipping.modes import as_scale
 from fedsketch.clipping.ranges import range_checks
-from fedsketch.clipping.strict import StrictClipper, whole_tiles
+from fedsketch.clipping.strict import StrictClipper, refuse_broken_model, whole_tiles
 from fedsketch.errors import FedsketchError
 from fedsketch.kernels.reference import wide
 from fedsketch.privacy.draws import secret_draws
+from fedsketch.protocol.datasets import refusing_mixed_types
 from fedsketch.protocol.replica import Replica, learning_rate
 from fedsketch.protocol.settings import OWN_FILES
 from fedsketch.protocol.task import Task
@@ -78,12 +79,19 @@ class Tables:
             steps, size = settings.local_steps or 1, settings.local_batch_size
             expected = min(len(held), _seldom_exceeded(replica.setup.expected * len(held) / plan.clients))
             self._training = LocalTraining(replica.model, task.loss, steps, size, self._microbatch, expected)
-        if not plan.has_cohorts or settings.task in OWN_FILES:  # what cannot be read is refused before any round
-            with self._in_private("reading a client's data"):
-                forms = {form_of(data): take(data, []) for data in map(self._data_of, held) if size_of(data)}
-            if self._strict and plan.unit == "example" and operator.runs_the_server:
-                for data in forms.values():
-                    self._strict_clipper.shape_for(data, may_refuse=True)
+        self._check_data(held)
+
+    def _check_data(self, clients: Sequence[int]) -> None:
+        """What cannot be read is refused before any round. So is an unfit model, where that tells no one else."""
+        vets = self._strict and self._operator.runs_the_server
+        if self._plan.has_cohorts and self._replica.settings.task not in OWN_FILES:
+            clients = clients[:vets]  # a population may be made on demand
+        with self._in_private("reading a client's data"):
+            forms = {form_of(data): take(data, []) for data in map(self._data_of, clients) if size_of(data)}
+        for form in forms.values() if vets else ():
+            refuse_broken_model(self._replica.model, self._task.loss, form)
+            if self._plan.unit == "example":
+                self._strict_clipper.shape_for(form, may_refuse=True)
 
     def of(self, clients: Sequence[int], members: int) -> Iterator[Tensor]:
         """Each client's table for the replica's round, in a cohort of `members`."""
@@ -110,7 +118,8 @@ class Tables:
             self._data, self._epoch = {}, epoch
         if client in self._data:
             return self._data[client]
-        data = redrawn(client, epoch) if redrawn else self._task.client_data(client)
+        with refusing_mixed_types() if self._strict and plan.unit == "example" else contextlib.nullcontext():
+            data = redrawn(client, epoch) if redrawn else self._task.client_data(client)
         data = mapped(data, lambda x: x.to(self._replica.device))
         return data if plan.has_cohorts else self._data.setdefault(client, data)
 

@@ -85,7 +85,7 @@ class FixedGroups:
         size = min(size, self._most // width) if self._most else size
         if size < _FEWEST:
             return None
-        with made_up.weights(job.model, random):
+        with made_up.weights(job.model, job.loss_fn, like[1], random):
             together = Together(job, (0, made_up.examples_like(like[1], 1, random)))
             size = min(size, self._budget // together.bytes_each(width))
             if size < _FEWEST:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from fedsketch.clipping.dispatch import KernelMode
 
 aten = torch.ops.aten
 _LINE = 16  # float32 values in a cache line
@@ -42,7 +43,7 @@ def _in_whole_lines(x: Tensor) -> Tensor:
     return F.pad(x, (0, -x.shape[-1] % _LINE, 0, -x.shape[-2] % _LINE)).contiguous()
 
 
-class _AlignedProducts(TorchDispatchMode):
+class _AlignedProducts(KernelMode):
     """MKL adds up a row in an order that depends on its address, so this pads every row to whole cache lines."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:

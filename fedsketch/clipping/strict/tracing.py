@@ -4,6 +4,7 @@ A pass that never turns a value into a Python number or a shape runs the same ke
 of those kernels on made-up examples holds for the real ones.
 """
 
+import itertools
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -12,9 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from fedsketch.clipping.dispatch import KernelMode, is_random, tensors_in
 from fedsketch.clipping.parts import Unbatchable
 from fedsketch.clipping.strict.kernels import leaves_a_tail
 
@@ -29,18 +29,15 @@ _CHECK_INDICES = ("embedding", "_embedding_bag", "index", "gather", "scatter", "
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def _tensors(*values: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(values) if isinstance(x, Tensor)]
-
-
 def _checksum(x: Tensor) -> Tensor:
-    """The sum of the values' bit patterns, which is exact and takes no notice of their order."""
-    return x.detach().view(_BITS[x.element_size()]).sum(dtype=torch.int64).cpu()
+    """A sum over the values' bit patterns, which is exact and takes no notice of their order."""
+    bits = x.detach().view(_BITS[x.element_size()]).long()
+    return (bits + 1).mul_(bits).sum().cpu()  # a plain sum would miss a place that adds one bit to whoever is in it
 
 
 def _reads_values(func: Any, args: tuple) -> bool:
     if func.overloadpacket is aten.index:  # only a mask decides a shape
-        return any(x.dtype in (torch.bool, torch.uint8) for x in _tensors(args[1]))
+        return any(x.dtype in (torch.bool, torch.uint8) for x in tensors_in(args[1]))
     return not _READS.isdisjoint(func.tags)
 
 
@@ -49,13 +46,6 @@ def _refusable(name: str, inputs: list[Tensor]) -> list[Tensor]:
     if name.startswith(_CHECK_INDICES):
         return [x for x in inputs if not x.is_floating_point()]
     return inputs if name in _CHECK_VALUES else []
-
-
-def _draws(func: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
-    """Attention kernels count as random even with no dropout."""
-    names = [argument.name for argument in func._schema.arguments]
-    rate = (dict(zip(names, args, strict=False)) | kwargs).get("dropout_p", "dropout_p" not in names)
-    return torch.Tag.nondeterministic_seeded in func.tags and bool(rate)
 
 
 def _without_chance(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -85,7 +75,7 @@ class _Influence:
         return any(x.untyped_storage() in self._storages for x in tensors)
 
 
-class Tracer(TorchDispatchMode):
+class Tracer(KernelMode):
     """For one pass over `examples`. It keeps a checksum of all that they affect, and the first `doubt` that it has.
 
     `weights` are the other tensors whose values may differ in a real pass.
@@ -93,27 +83,33 @@ class Tracer(TorchDispatchMode):
 
     def __init__(self, examples: list[Tensor], weights: Iterable[Tensor]) -> None:
         super().__init__()
-        self._size = len(examples[0])
+        self._size, weights = len(examples[0]), list(weights)
+        self._weights = _Influence(weights)
         self._of_examples, self._variable = _Influence(examples), _Influence([*examples, *weights])
         self._of_chance = _Influence([])
         self.kernels: list[tuple[str, torch.Size]] = []
         self.checksums: list[Tensor] = []
+        self.sizes: list[tuple[str, float]] = []  # of each result that the examples affect, for one example
+        self.has_read = False  # whether the values have had a say in which kernels ran
         self.doubt: str | None = None
         self.uneven: str | None = None  # a kernel that leaves a few values to a scalar loop
 
     def note_read(self, name: str, tensors: list[Tensor]) -> None:
         if self._variable.reaches(tensors):
+            self.has_read = True
             self.doubt = self.doubt or f"what the model does next depends on values that it reads with {name}"
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
-        inputs, name = _tensors(args, kwargs), func.overloadpacket.__name__
+        inputs, name = tensors_in(args, kwargs), func.overloadpacket.__name__
         if _reads_values(func, args):
             self.note_read("item" if name == "_local_scalar_dense" else name, inputs)
         if self._of_chance.reaches(_refusable(name, inputs)):  # a pass that fails is run again, with other draws
             self.doubt = self.doubt or f"whether {name} fails may depend on random draws"
         result = _without_chance(func, args, kwargs)
-        outputs, draws = _tensors(result), _draws(func, args, kwargs)
+        outputs, draws = tensors_in(result), is_random(func, args, kwargs)
+        if func._schema.is_mutable and self._weights.reaches(outputs):
+            self.doubt = self.doubt or "the model writes to its own weights"
         for influence in (self._of_chance, self._variable):
             if draws or influence.reaches(inputs):
                 influence.add(outputs)
@@ -127,7 +123,9 @@ class Tracer(TorchDispatchMode):
 
     def _note_results(self, name: str, outputs: list[Tensor]) -> None:
         if outputs and outputs[0].numel() % self._size:  # a later output may be a seed or a count
-            self.doubt = self.doubt or f"{name} combines the examples of a batch"
+            self.doubt = self.doubt or f"{name} combines the examples of a batch, or loops over them"
+        if outputs and name != "clone":  # whether a reshape must copy depends on the sizes
+            self.sizes.append((name, outputs[0].numel() / self._size))
         for x in outputs:
             if x.is_floating_point() and x.numel() % self._size == 0:
                 self.note(name, x)
@@ -165,6 +163,13 @@ def require_same_bits(first: tuple[Tracer, Tracer], second: tuple[Tracer, Tracer
     for (name, _), a, b, c, d in zip(first[0].kernels, *(tracer.checksums for tracer in tracers), strict=True):
         if a + b != c + d:
             raise PlaceMatters(f"how {name} rounds an example depends on its place in the batch, or on the others")
+
+
+def require_own_results(narrow: Tracer, wide: Tracer) -> None:
+    """A result that does not grow with the pass belongs to several examples, even if the width divides its size."""
+    for one, other in itertools.zip_longest(narrow.sizes, wide.sizes):
+        if one != other:
+            raise Unbatchable(f"{(one or other)[0]} combines the examples of a batch")
 
 
 class PlaceMatters(Unbatchable):

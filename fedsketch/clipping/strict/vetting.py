@@ -1,9 +1,12 @@
 """Decides, on made-up examples and weights alone, whether examples may share a pass, and how many."""
 
 import contextlib
+import random as python_random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,9 +17,10 @@ from fedsketch.clipping.memory import SavedBytes
 from fedsketch.clipping.parts import Unbatchable, real_terms
 from fedsketch.clipping.passes import Pass, Passes, recorded_pass
 from fedsketch.clipping.recorder import Axes, Site
+from fedsketch.clipping.shared_draws import require_own_draws
 from fedsketch.clipping.strict.exact import in_float64
 from fedsketch.clipping.strict.kernels import Kernels
-from fedsketch.clipping.strict.tracing import Exports, PlaceMatters, Tracer, require_same_bits
+from fedsketch.clipping.strict.tracing import Exports, PlaceMatters, Tracer, require_own_results, require_same_bits
 from fedsketch.clipping.terms import Formed
 from fedsketch.sketch.factored import FactoredSketch
 
@@ -49,8 +53,9 @@ def vet(passes: Passes, like: Batch, sketch: FactoredSketch, most: int) -> Shape
     model raises.
     """
     model, random = passes.model, torch.Generator().manual_seed(0)
-    with checks.same_draws(passes.device), made_up.weights(model, random):
+    with checks.same_draws(passes.device), made_up.weights(model, passes.loss_fn, like, random):
         few = made_up.examples_like(like, telling_size(like), random)
+        outside_torch = _other_generators()
         with restored(model) as keeps_state:
             checks.refuse_hidden_graphs(losses_of(model, passes.loss_fn, take(few, [0])))
             if most > 1:
@@ -58,14 +63,24 @@ def vet(passes: Passes, like: Batch, sketch: FactoredSketch, most: int) -> Shape
                     checks.refuse_mixed_losses(model, passes.loss_fn, few, passes.device)
             if keeps_state():
                 raise Unbatchable("the model keeps state from one call to the next")
+        if _other_generators() != outside_torch:
+            raise Unbatchable("the model draws from NumPy or Python, perhaps once for all the examples of a batch")
         width = min(most, _examples_that_fit(passes, few, sketch))
         width = width // _TILE * _TILE or 1 << width.bit_length() - 1
         if width == 1:
             return Shape.alone()
         examples = made_up.examples_like(like, 2 * width, random)
         kernels = _kernels_that_agree(passes, examples, width, sketch, random)
-        _require_rows_are_examples(passes, take(examples, slice(width)), sketch)
+        full = take(examples, slice(width))
+        with kernels.in_use():
+            require_own_results(*(_trace(passes, take(examples, list(range(n))), sketch) for n in (width + 1, width)))
+        require_own_draws(partial(losses_of, model, passes.loss_fn), full)
+        _require_rows_are_examples(passes, full, sketch)
     return Shape(width, kernels, passes.axes)
+
+
+def _other_generators() -> str:
+    return repr((python_random.getstate(), np.random.get_state()))
 
 
 def _examples_that_fit(passes: Passes, few: Batch, sketch: FactoredSketch) -> int:
@@ -83,7 +98,10 @@ def _kernels_that_agree(
 
     def deal() -> tuple[Tracer, Tracer]:
         first, second = torch.randperm(2 * width, generator=random, device="cpu").split(width)
-        return _trace(passes, take(examples, first), sketch), _trace(passes, take(examples, second), sketch)
+        pair = _trace(passes, take(examples, first), sketch), _trace(passes, take(examples, second), sketch)
+        if pair[0].uneven:
+            raise PlaceMatters(f"{pair[0].uneven} rounds the last values of each thread's share in another way")
+        return pair
 
     for kernels in Kernels.choices(passes.device):
         try:
@@ -113,8 +131,6 @@ def _trace(passes: Passes, batch: Batch, sketch: FactoredSketch) -> Tracer:
         recorder.backward(losses, torch.ones_like(losses), lambda *tap: taps.append(tap), True)
     if tracer.doubt:
         raise Unbatchable(tracer.doubt)
-    if tracer.uneven:
-        raise PlaceMatters(f"{tracer.uneven} rounds the last values of each thread's share in another way")
     if not losses.isfinite().all():
         raise Unbatchable("the loss is not finite on made-up examples, so it cannot be checked")
     with torch.autocast(passes.device.type, enabled=False):
