@@ -12,7 +12,7 @@ SCHEMA = 'label = "y"\n[columns]\nx = { range = [0, 9] }\ny = { categories = ["n
 NEIGHBOURS = [["ann", "bo"], ["ann"], [], ["ann", "bo", "Al Smith"], ["ann", "bo", ""]]
 
 
-def seen(folder, names, ledger, clients, unit="client"):
+def seen(folder, names, ledger, clients, unit="client", nodes=1):
     """Each reply but for its table, and the examples of each client."""
     for name in ("ann", "bo"):
         Ledger.create(folder / "books" / f"{name}.ledger", Terms(3, 1e-5, "example", "nobody"))
@@ -22,7 +22,7 @@ def seen(folder, names, ledger, clients, unit="client"):
     own = {"data-dir": folder / "rows.csv", "client-column": "who", "ledger": folder / ledger}
     asked = {"clients": clients, "examples": 9, "unit": unit, "noise": "worker", "method": "none", "rounds": 1}
     server = prepare(parse(both | asked | {"noise-multiplier": 9}), "local").server
-    node = Node(0, 1, parse(both | own))
+    node = Node(0, nodes, parse(both | own))
     server.open_round()
     replies = node.answer([server.start(), *server.calls(range(clients))])
     replies = tuple(x[:24] if wire.kind_of(x) == wire.Kind.UPLOAD else x for x in replies)
@@ -35,9 +35,9 @@ def seen(folder, names, ledger, clients, unit="client"):
 def test_no_name_decides_what_the_server_sees(tmp_path, ledger, clients):
     replies, sizes = zip(*(seen(tmp_path / str(i), x, ledger, clients) for i, x in enumerate(NEIGHBOURS)), strict=True)
     assert len(set(replies)) == 1
-    takes_part = (ledger, clients) == ("books", 2)
-    assert sizes == (([1, 1], [1, 0], [0, 0], [1, 1], [1, 1]) if takes_part else (None,) * 5)
-    assert len(replies[0]) == (3 if takes_part else 1)
+    taken = {("books", 2): ([1, 1], [1, 0], [0, 0], [1, 1], [1, 1]), ("books/ann.ledger", 1): ([2], [1], [0], [3], [3])}
+    assert sizes == taken.get((ledger, clients), (None,) * 5)
+    assert len(replies[0]) == 1 + clients * ((ledger, clients) in taken)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -46,6 +46,11 @@ def test_one_ledger_pays_for_every_example_whatever_its_name(tmp_path, clients):
     found = [seen(tmp_path / str(i), x, "books/ann.ledger", clients, "example") for i, x in enumerate(NEIGHBOURS)]
     assert len({replies for replies, _ in found}) == 1 and len(found[0][0]) == 1 + clients
     assert [sum(sizes) for _, sizes in found] == list(map(len, NEIGHBOURS))
+
+
+def test_one_ledger_is_refused_where_the_file_may_hold_other_nodes_rows(tmp_path, caplog):
+    replies, sizes = seen(tmp_path, NEIGHBOURS[0], "books/ann.ledger", 2, "example", nodes=2)
+    assert len(replies) == 1 and sizes is None and "give a folder with NAME.ledger" in caplog.text
 
 
 def test_the_operator_is_told_of_rows_that_are_left_out(tmp_path):

@@ -10,6 +10,7 @@ from fedsketch import FedsketchError
 from fedsketch.engines import local
 from fedsketch.engines.preparation import prepare
 from fedsketch.privacy import accounting
+from fedsketch.privacy.ledger import Ledger, Terms
 from fedsketch.privacy.plan import Plan
 from fedsketch.protocol import wire
 from fedsketch.protocol.settings import parse, read_file
@@ -146,3 +147,13 @@ def test_a_run_that_stored_no_cohorts_keeps_sampling_them(tmp_path):
     by_hand = tmp_path / "mine.toml"
     by_hand.write_text("format = 1\n" + "".join(f"{name} = {json.dumps(value)}\n" for name, value in values.items()))
     assert (plan.cycle, prepare(parse(read_file(by_hand)), "local", task).server.setup.plan.cycle) == (None, 4)
+
+
+def test_a_cycle_that_no_ledger_would_last_is_refused_before_it_spends(tmp_path):
+    ledger = Ledger.create(tmp_path / "own.ledger", Terms(3, 1e-5, "example", "nobody"))
+    values = {"unit": "client", "noise": "worker", "clients_per_round": 2, "noise_multiplier": 5, "ledger": ledger.path}
+    server, clients = federation_on(toy_task(clients=4), rounds=40, **values)
+    with pytest.raises(FedsketchError, match="would take"):
+        list(clients.handle(server.start()))
+    server, clients = federation_on(toy_task(clients=4), rounds=2, **values)
+    assert list(clients.handle(server.start())) and ledger.statement()[0] == 0

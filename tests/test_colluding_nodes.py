@@ -143,3 +143,13 @@ def test_a_node_counts_the_nodes_itself_and_sums_with_none_that_count_otherwise(
     with pytest.raises(FedsketchError, match="real and simulated nodes cannot share"):
         finish(tmp_path / "out", lambda _: Sites(nodes), **RUN)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_resumed_run_remembers_shares_that_were_sized_for_clients(tmp_path):
+    task, values, epsilons = toy_task(clients=8), RUN | {"rounds": 3, "out": tmp_path}, []
+    for round, count, simulated in ((1, 2, True), (2, 2, False), (3, 8, False)):
+        job = prepare(parse(values | {"stop_after": round, "resume": True}), "local", task)
+        drive(job, sites(task, count, simulated=simulated))
+        epsilons.append(job.server.setup.plan.epsilon())
+    sized, short = (accounting.epsilon(2 * share**0.5, 1.0, 3, 1e-5) for share in (1, 2 / 5))
+    assert epsilons == pytest.approx([sized, short, short])

@@ -80,7 +80,7 @@ def test_an_empty_node_answers_as_a_full_one_whatever_the_server_asks(tmp_path, 
         server.setup = Setup(server.setup.settings.model_copy(update={"examples": None}), server.setup.plan)
         nodes = (Node(0, 1, parse(named | own | {"data_dir": x, "ledger": ledger.path})) for x in folders)
         first, *others = (answers(server, node) for node in nodes)
-        assert (first[-1].kind == wire.Kind.UPLOAD) == (clients == 1)
+        assert (first[-1].kind == wire.Kind.UPLOAD) == (clients == 1 or (site, unit) == ("csv by column", "example"))
         assert [visible(x) for x in others] == [visible(first)] * len(empty)
         if clients == 1 and task == "text":  # whose table is large enough to measure
             assert_deviation(others[-1][-1].tensors["table"], 50 * 0.1)

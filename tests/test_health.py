@@ -43,7 +43,7 @@ def learnable(tested=True, clients=4):
 
 
 def without_gradient(task):
-    return dataclasses.replace(task, loss=lambda model, batch: 0 * model(batch[0]).sum(1))
+    return dataclasses.replace(task, loss=lambda model, batch: 0 * model(batch[0]).sum(1).detach())
 
 
 def run(task, out, **values):
@@ -74,11 +74,20 @@ def accuracy(out):
 )
 def test_a_run_that_blows_up_stops_early_and_learns_when_it_is_resumed(tmp_path, tested, values):
     task = learnable(tested, 40 if "unit" in values else 4)
-    with pytest.raises(FedsketchError, match=r"lower the learning rate.*--resume --lr, from the first weights"):
+    with pytest.raises(FedsketchError, match=r"lower the learning rate.*--resume --lr(, from the first|. No round)"):
         run(task, tmp_path, **RUN | values, checkpoint_every=1)
     assert rounds_begun(tmp_path) <= 4
     run(task, tmp_path, resume=True, lr=0.1 if "privacy" in values else 3)
     assert accuracy(tmp_path) > 0.8
+
+
+def test_a_rate_that_is_refused_leaves_the_checkpoint_alone(tmp_path):
+    task, checkpoint = learnable(True), tmp_path / "checkpoint.safetensors"
+    run(task, tmp_path, **RUN, stop_after=3)
+    before = checkpoint.read_bytes()
+    with pytest.raises(FedsketchError, match="No round was spent"):
+        run(task, tmp_path, resume=True, lr=1e39)
+    assert checkpoint.read_bytes() == before and rounds_begun(tmp_path) == 3
 
 
 def test_the_command_fails_after_one_round(tmp_path, capsys):

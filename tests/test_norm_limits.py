@@ -136,6 +136,7 @@ def test_only_the_operator_is_told(tmp_path, monkeypatch, capsys, caplog):
         local.run(parse({"resume": True, "out": out}), toy_task())
         size = int.from_bytes(checkpoint[:8], "little")
         files = {path.name: path.read_bytes() for path in out.iterdir() if "tfevents" not in path.name}
+        files["run.json"] = json.loads(files["run.json"]) | {"id": "random"}
         stored.append((json.loads(checkpoint[8 : 8 + size]), checkpoint[8 + size :], files))
         printed = capsys.readouterr()
         assert "scaled down" not in printed.out

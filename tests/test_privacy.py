@@ -13,6 +13,7 @@ from torch import nn
 
 from fedsketch import Clipper, FedsketchError
 from fedsketch.clipping.model import layout_of
+from fedsketch.clipping.strict import StrictClipper
 from fedsketch.methods import METHODS
 from fedsketch.privacy import accounting
 from fedsketch.privacy.plan import Plan
@@ -211,7 +212,7 @@ def test_each_local_step_has_its_own_noise_and_epsilon_counts_them_all(monkeypat
         accounting.epsilon(plan.noise_multiplier, 144 / 1437, 5, 1e-5) == plan.epsilon() == pytest.approx(3, rel=0.01)
     )
     monkeypatch.setattr(
-        Clipper, "__call__", lambda *_: types.SimpleNamespace(table=torch.zeros(19210), norms=torch.ones(1))
+        StrictClipper, "__call__", lambda *_: types.SimpleNamespace(table=torch.zeros(19210), norms=torch.ones(1))
     )
     assert_deviation(tables_in(ask(server, clients)), 5**0.5 * plan.noise_multiplier * plan.clip_norm)
 

@@ -165,7 +165,7 @@ def test_the_operator_is_told_once_of_changed_data(tmp_path, caplog, run, values
     run(ledger, resume=True, stop_after=5)
     assert "has changed" not in caplog.text
     (kept,) = tmp_path.rglob("*.digests")
-    assert kept.parent.name == ("books" if with_ledger else "state") and kept.stat().st_mode & 0o077 == 0
+    assert kept.parent.name == "state" and kept.stat().st_mode & 0o077 == 0
     run(ledger, toy_task(changed=1), resume=True)
     assert caplog.text.count("has changed") == 1 and "first of client 1" in caplog.text
     assert (tmp_path / "out" / "summary.json").exists() and not kept.exists()

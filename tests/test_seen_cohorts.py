@@ -41,8 +41,8 @@ def test_the_figure_is_an_upper_bound_and_a_tight_one(multiplier, rate, rounds, 
 def test_the_figure_at_its_ends():
     assert accounting.epsilon_if_turns_are_seen(1, 1e-8, 10, 1e-5) == 0  # any turn at all is rarer than delta
     assert accounting.epsilon_if_turns_are_seen(0.1, 0.5, 1000, 1e-5) == math.inf
-    unsampled = accounting.epsilon(1000, 1.0, 5 * 10**6, 1e-5)
-    assert accounting.epsilon_if_turns_are_seen(1000, 0.5, 10**7, 1e-5) == pytest.approx(unsampled, rel=0.01)
+    unsampled = accounting.epsilon(1000, 1.0, 5 * 10**4, 1e-5)
+    assert accounting.epsilon_if_turns_are_seen(1000, 0.5, 10**5, 1e-5) == pytest.approx(unsampled, rel=0.01)
 
 
 def test_a_plan_with_secret_cohorts_reports_it():

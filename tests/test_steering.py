@@ -10,7 +10,7 @@ from fedsketch.engines.local import LocalLink
 from fedsketch.privacy import accounting
 from fedsketch.protocol import wire
 from fedsketch.protocol.wire import Kind
-from tests.federation import (
+from tests.federation import play, federation, (
     Recording,
     ask,
     federation_on,
@@ -62,3 +62,10 @@ def test_auto_holds_the_real_sketch_error_near_its_share_of_the_noise():
             errors.append((server.replica.method_at(ratio).unsketch(table, 40 + number) - exact).square().mean())
         assert 0.4 * share < sum(errors) / 20 / (0.4 * 0.1) ** 2 < 1.5 * share
     assert min(ratios[0.2]) > max(ratios[0.02])
+
+
+def test_an_empty_public_cohort_does_not_steer():
+    values = {"unit": "client", "noise": "worker", "cohorts": "sampled", "clients_per_round": 1, "rounds": 6}
+    server, clients = federation(clients=6, compression="auto", **values)
+    assert not all(map(server.setup.plan.cohort, range(6)))
+    assert len(play(server, LocalLink([clients]))) == server.replica.applied == 6

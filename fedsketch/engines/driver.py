@@ -59,6 +59,7 @@ class _Run:
 
     def play(self, last: int, stop: threading.Event, goes_on: Callable[[], bool]) -> None:
         replica, every, abandoned = self._server.replica, self._server.setup.settings.checkpoint_every, 0
+        stored = checkpoints.read_run(self._job.out)
         if replica.round < last:
             self._guard.begin()
         while replica.round < last and not stop.is_set():
@@ -67,6 +68,8 @@ class _Run:
             except FedsketchError as error:
                 self.checkpoint()
                 raise FedsketchError(f"{error}. {self.how_to_go_on}") from None
+            if self._server.run != stored:
+                checkpoints.write_run(self._job.out, stored := self._server.run)
             checkpoints.spend_round(self._job.out)
             outcome = self._play_round()
             if outcome:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from fedsketch.clipping.batches import mapped, size_of
-from fedsketch.errors import Diverged
+from fedsketch.errors import Diverged, FedsketchError
 from fedsketch.methods.base import Tensors
 from fedsketch.protocol.evidence import Evidence, Tally
 from fedsketch.protocol.replica import Replica, learning_rate
@@ -95,10 +95,11 @@ class DivergenceGuard:
             if growth > _GROWN and self._baseline.first_loss is not None:
                 self._keep_if_best(self._baseline.loss(), self._baseline.first_loss)
         lr = learning_rate(settings, self._replica.round)
+        remedy = "lower the learning rate, and go on with --resume --lr. No round was spent on it"
         if lr > _MOST_LR:
-            raise Diverged(f"a learning rate of {lr:g} would overflow the weights")
+            raise FedsketchError(f"a learning rate of {lr:g} would overflow the weights: {remedy}")
         if (decay := lr * settings.weight_decay) > 2:
-            raise Diverged(f"lr times weight-decay is {decay:.3g}, and above 2 it makes the weights grow")
+            raise FedsketchError(f"lr times weight-decay is {decay:.3g}, and above 2 the weights grow: {remedy}")
 
     def check(self) -> None:
         """After each update."""

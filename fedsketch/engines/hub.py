@@ -5,12 +5,13 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from fedsketch.errors import FedsketchError
 from fedsketch.protocol import wire
-from fedsketch.protocol.server import Outcome, Server
+from fedsketch.protocol.runs import RunServer
+from fedsketch.protocol.server import Outcome
 from fedsketch.protocol.wire import Kind, Message
 
 _LOG = logging.getLogger(__name__)
@@ -59,7 +60,7 @@ class _Node:
 
 
 class Hub:
-    def __init__(self, server: Server, link: Link) -> None:
+    def __init__(self, server: RunServer, link: Link) -> None:
         self._server, self._link, self._plan = server, link, server.setup.plan
         self._timeout = server.setup.settings.timeout
         self._nodes: dict[int, _Node] = {}
@@ -104,7 +105,11 @@ class Hub:
             return
         nodes = count if node.real and count > 1 else None
         unsized = node.real is None or (node.real and not before.counts_nodes)
-        exposed_to = max(before.exposed_to, count if unsized and count > 1 else None, key=before.shortfall)
+        run, several = self._server.run, count if count > 1 else None
+        earlier = None if node.real is False else run.simulated_on
+        exposed_to = max(run.exposed_to, earlier, several if unsized else None, key=before.shortfall)
+        simulated_on = max(run.simulated_on, several if node.real is False else None, key=before.shortfall)
+        self._server.run = replace(run, exposed_to=exposed_to, simulated_on=simulated_on)
         if (nodes, exposed_to) == (before.nodes, before.exposed_to):
             return
         setup = self._server.setup.among(nodes, exposed_to)

@@ -72,7 +72,9 @@ class _Link:
             raise FedsketchError(f"task {run.task} needs --data-dir, or further ranks that have their own")
         self._ranks = [(node + 1) % size for node in range(count)]
         if 0 in self._ranks:
-            self._own = Node(count - 1, count, settings, job.task, trusting=True, simulated=simulated)
+            # The other ranks then number the clients by their ledgers, and this one must do the same.
+            task = None if settings.ledger and settings.client_column else job.task
+            self._own = Node(count - 1, count, settings, task, trusting=task is not None, simulated=simulated)
         self._sending += [self._world.Isend(str(count).encode(), rank, _PLACE) for rank in self._ranks if rank]
 
     def nodes(self) -> list[int]:

@@ -3,6 +3,7 @@
 The errors here are for the operator: they hold names, paths and limits, and must not reach a server elsewhere.
 """
 
+import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -64,15 +65,22 @@ class Accounts:
     def require_room(self, round: int) -> None:
         """Refuses a run whose remaining rounds do not fit.
 
-        A sampled client needs room for one turn when the run begins. It then takes its turns while they fit.
+        A sampled client needs room for one turn when the run begins. It then takes its turns while they fit. So does
+        one in a cycle, but a new run is refused if none of these ledgers would last to its end.
         """
         plan = self._plan
         members = plan.schedule.largest if plan.noise == "shared" else plan.clients
         rounds = int(round == 0) if plan.has_cohorts else plan.rounds - round
-        for ledger in map(self._open, dict.fromkeys(self._paths.values())):
+        ledgers = list(map(self._open, dict.fromkeys(self._paths.values())))
+        for ledger in ledgers:
             release = ledger.release_of(plan, members, rounds)
             if rounds > 0:
                 ledger.require_room(release)
+        if plan.cycle and round == 0 and (turns := plan.rounds // plan.cycle):
+            for ledger in ledgers[:-1]:
+                with contextlib.suppress(FedsketchError):
+                    return ledger.require_room(ledger.release_of(plan, members, turns))
+            ledgers[-1].require_room(ledgers[-1].release_of(plan, members, turns))
 
     def require_same_ledgers(self, run: str) -> None:
         """Refuses to go on with a run if a client's ledger lacks a round that it has paid for."""

@@ -97,11 +97,16 @@ def read_run(out: Path) -> Run | None:
     try:
         fields = json.loads(path.read_bytes())
         _require_format(path, fields["format"])
-        return Run(bytes.fromhex(fields["id"]).hex(), int(fields["since"]))
+        nodes = (fields[name] and int(fields[name]) for name in ("exposed_to", "simulated_on"))
+        return Run(bytes.fromhex(fields["id"]).hex(), int(fields["since"]), *nodes)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise FedsketchError(
-            f"cannot read {path} ({error}): move it away to go on without checking the ledgers and the data"
+            f"cannot read {path} ({error}): move it away to go on without checking the ledgers, the data and the nodes"
         ) from None
+
+
+def write_run(out: Path, run: Run) -> None:
+    write_whole(out / RUN, json.dumps({"format": FORMAT, **dataclasses.asdict(run)}).encode() + b"\n")
 
 
 def _with_checksum(data: bytes, old: str, new: str) -> bytes:
@@ -163,5 +168,5 @@ def restore(out: Path, server: RunServer) -> dict[str, Any]:
         _require_paid(out, server)
     else:
         server.run = dataclasses.replace(server.run, since=spent)
-        write_whole(out / RUN, json.dumps({"format": FORMAT, **dataclasses.asdict(server.run)}).encode() + b"\n")
+        write_run(out, server.run)
     return totals

@@ -59,7 +59,7 @@ class Clients:
         self._beside_server = ledger is not None and ledger is setup.settings.ledger
         with self._ledger_errors():
             self._accounts = Accounts(ledger, setup.plan, held, task.client_name) if ledger else None
-        self._digests = DataDigests(task, ledger)
+        self._digests = DataDigests(task)
         task = dataclasses.replace(task, client_data=self._digests.read)
         self.replica = Replica(setup, task, device)
         self.tables = Tables(self.replica, task, held, Operator(ledger is not None, runs_the_server, microbatch))

@@ -7,7 +7,6 @@ import contextlib
 import hashlib
 import logging
 from collections.abc import Mapping
-from pathlib import Path
 
 import torch
 
@@ -30,10 +29,9 @@ def _digest(batch: Batch) -> str:
 class DataDigests:
     """It digests a client's data when this process first reads it, so it makes no pass of its own over a population."""
 
-    def __init__(self, task: Task, ledger: Path | None) -> None:
-        """The digests lie beside the ledger, if there is one."""
+    def __init__(self, task: Task) -> None:
         self._task = task
-        self._notes = Notes("digests", ledger and (ledger if ledger.is_dir() else ledger.parent))
+        self._notes = Notes("digests")
         self._seen: set[int] = set()
         self._new: dict[int, str] = {}  # those that are not yet compared
 

@@ -16,14 +16,13 @@ def state_folder() -> Path:
 
 
 class Notes:
-    """A text for each client, in an SQLite file. Trouble with the file is logged once, and stops nothing."""
+    """A text for each client, in an SQLite file in the state folder. Trouble with it is logged, and stops nothing."""
 
-    def __init__(self, kind: str, folder: Path | None = None) -> None:
-        """Without a `folder` they lie in the operator's state folder."""
-        self._kind, self._folder, self._warned = kind, folder, False
+    def __init__(self, kind: str) -> None:
+        self._kind, self._warned = kind, False
 
     def path(self, run: str) -> Path:
-        return (self._folder or state_folder()) / f".{run}.{self._kind}"
+        return state_folder() / f".{run}.{self._kind}"
 
     def read(self, run: str, clients: Iterable[int]) -> dict[int, str]:
         """Of those that have one."""

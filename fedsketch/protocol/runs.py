@@ -19,6 +19,9 @@ _ID_BYTES = 16
 class Run:
     id: str = field(default_factory=lambda: secrets.token_hex(_ID_BYTES))
     since: int = 0  # the rounds that were begun before it had this id
+    # Of the numbers of nodes that have drawn shares of noise which were sized for colluding clients, the worst:
+    exposed_to: int | None = None  # among real nodes
+    simulated_on: int | None = None  # among simulated ones, which count if the run goes on with real nodes
 
 
 def as_tensors(id: str) -> Tensors:

@@ -53,7 +53,7 @@ class Steering:
         figures: dict[str, float] = {}
         if self._plan.count_share:
             figures |= self._adapt_clip_norm(float(total["count"]))
-        if self._ladder:
+        if self._ladder and multiplier:  # an empty cohort's sum has no noise to measure against
             figures |= self._adapt_compression(total["table"], multiplier)
         return figures
 

@@ -94,7 +94,7 @@ def play(
                 hub.muster(everyone=True)
                 hub.play_round()
             answered += bool(link.tables)
-            record.sums.append(sum(link.tables, torch.zeros(1)) / plan.clip_norm)
+            record.sums.append(sum(link.tables, torch.zeros(1)) / values["clip_norm"])
         record.seen += [book.statement() for book in books]
         record.unpaid = sum(max(0, answered - sum(x.steps for x in book.statement()[1])) for book in books)
     return record

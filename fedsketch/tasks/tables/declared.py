@@ -1,10 +1,9 @@
 """The clients of a node that has a client column and does not trust its server.
 
 Were they the names in the rows, one row could change their number or order, or make the node refuse. So they are the
-names of its ledgers or, where one ledger pays for all, numbers to which the names are dealt.
+names of its ledgers. A lone node with one ledger for all gives every row to its first client.
 """
 
-import hashlib
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -23,7 +22,7 @@ def declared_clients(request: Request, schema: Schema, path: Path) -> dict[str, 
     """Each client's rows. A client may have none, and rows that name no ledger are left out."""
     column, ledgers = request.settings.client_column, request.settings.ledger
     assert column and ledgers
-    names, client_of = _named(ledgers) if ledgers.is_dir() else _numbered(request)
+    names, client_of = _named(ledgers, request) if ledgers.is_dir() else _numbered(request)
     clients: dict[str, list[Sheet]] = {name: [] for name in names}
     for sheet in read_sheets(path, [*schema.columns, column]):
         place, texts, lines = sheet.column(column), dict(sheet.lines), defaultdict(list)
@@ -38,24 +37,30 @@ def declared_clients(request: Request, schema: Schema, path: Path) -> dict[str, 
     return clients
 
 
-def _named(ledgers: Path) -> tuple[Iterable[str], Callable[[str], str]]:
-    names = ledgers_in(ledgers)
-    if not names:
-        raise FedsketchError(f"{ledgers} holds no NAME.ledger: make one for each client with fedsketch ledger")
+def _named(ledgers: Path, request: Request) -> tuple[Iterable[str], Callable[[str], str]]:
+    assert request.node and request.settings.clients
+    names, (index, nodes), clients = ledgers_in(ledgers), request.node, request.settings.clients
+    own = len(range(index, clients, nodes))
+    if len(names) not in (own, clients if request.may_hold_all else own):
+        raise FedsketchError(
+            f"with a client-column the ledgers name the clients, so {ledgers} must hold a NAME.ledger for each of "
+            f"this node's {own}, or for all {clients} if its own settings give that number; it holds {len(names)}"
+        )
     if odd := [name for name in names if name != category(name)]:
         raise FedsketchError(f"rename {odd[0]}.ledger in {ledgers} to {category(odd[0])}.ledger")
     return names, str
 
 
 def _numbered(request: Request) -> tuple[Iterable[str], Callable[[str], str]]:
-    """Which of a node's clients holds an example changes neither the sum nor the example's guarantee."""
+    """Which of a node's clients holds an example changes neither the sum nor the example's guarantee.
+
+    With further nodes, only the names could tell whether the file holds their rows too.
+    """
     settings = request.settings
     assert request.node and settings.clients
-    index, nodes = request.node
-    if settings.unit == "client" or (request.may_hold_all and nodes > 1):
+    if request.node[1] > 1 or (settings.unit == "client" and settings.clients > 1):
         raise FedsketchError(
             "the rows would decide which clients this node has: give a folder with NAME.ledger for each client in "
-            f"place of {settings.ledger}, or leave out client-column"
+            f"place of {settings.ledger}, or leave out client-column if the file holds only this node's rows"
         )
-    count = len(range(index, settings.clients, nodes))
-    return map(str, range(count)), lambda name: str(int(hashlib.sha256(name.encode()).hexdigest(), 16) % count)
+    return map(str, range(settings.clients)), lambda name: "0"
