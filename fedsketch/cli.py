@@ -33,7 +33,7 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
 
 def _flags(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> dict[str, Any]:
     namespace, unknown = parser.parse_known_args(argv)
-    if unknown and getattr(namespace, "command", None) in ("ledger", "evaluate"):
+    if unknown and getattr(namespace, "command", None) in ("ledger", "evaluate", "compare"):
         raise FedsketchError(f"fedsketch {namespace.command} takes no {unknown[0].partition('=')[0]!r}")
     if unknown and not unknown[0].startswith("-"):
         raise FedsketchError(f"{unknown[0]!r} follows no flag that takes a value; a switch is --name or --no-name")
@@ -111,6 +111,12 @@ def _parser() -> Parser:
     evaluate.add_argument("run", type=Path, metavar="RUN", help="the run's folder")
     for name in _OF_EVALUATE:
         evaluate.add_argument(f"--{spelled(name)}", help=Settings.model_fields[name].description)
+
+    compare = command("compare", "show how finished runs differ in settings and results, with means over seeds")
+    compare.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a run's folder, or one that holds runs")
+    compare.add_argument("--csv", action="store_true", help="print the table as CSV, with every setting that differs")
+    compare.add_argument("--plot", type=Path, metavar="FILE", help="draw quality against bytes, as .png, .pdf or .svg")
+    compare.add_argument("--metric", metavar="NAME", help="what to plot (default: perplexity or accuracy, if any)")
     return parser
 
 
@@ -122,10 +128,10 @@ def _dispatch(argv: Sequence[str]) -> int | None:
         overrides = {name: flags.pop(name) for name in _OF_EVALUATE if name in flags}
         parse(overrides)
         flags["overrides"] = overrides
-    elif command != "ledger":
+    elif command in ("run", "plan", "audit"):
         own = {name: value for name, value in flags.items() if name not in (*Settings.model_fields, "config")}
         flags = own | {"settings": _settings(flags)}
-    elif "epsilon" not in flags and (idle := sorted(flags.keys() - {"file"})):
+    elif command == "ledger" and "epsilon" not in flags and (idle := sorted(flags.keys() - {"file"})):
         raise FedsketchError(f"--{idle[0]} goes only with --epsilon, for a new ledger: a ledger's terms never change")
     return importlib.import_module(f"fedsketch.commands.{command}").main(**flags)
 
