@@ -6,7 +6,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fedsketch.commands.compare.columns import epsilon_cell, heading, setting_cell, shown_and_following
 from fedsketch.commands.compare.groups import Group
@@ -24,7 +24,7 @@ _MAY_FOLLOW = ("bits", "rows", "unsketched", "lr")  # their defaults change alon
 _NO_GUARANTEE = {"void": "guarantee void", "none": "no privacy"}
 _MARKERS, _COLOURS = "osD^vPX", 10
 # Users' text is drawn as it is, whatever their matplotlibrc says.
-_PLAIN_TEXT = {"text.parse_math": False, "text.usetex": False, "axes.formatter.use_mathtext": False}
+_PLAIN_TEXT: dict[Any, bool] = {"text.parse_math": False, "text.usetex": False, "axes.formatter.use_mathtext": False}
 
 
 def _choose_metric(groups: Sequence[Group], asked: str | None) -> str:
