@@ -43,7 +43,8 @@ def learnable(tested=True, clients=4):
 
 
 def without_gradient(task):
-    return dataclasses.replace(task, loss=lambda model, batch: 0 * model(batch[0]).sum(1).detach())
+    anchor = torch.zeros((), requires_grad=True)
+    return dataclasses.replace(task, loss=lambda model, batch: anchor + 0 * model(batch[0]).sum(1).detach())
 
 
 def run(task, out, **values):

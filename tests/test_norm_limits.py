@@ -137,7 +137,9 @@ def test_only_the_operator_is_told(tmp_path, monkeypatch, capsys, caplog):
         size = int.from_bytes(checkpoint[:8], "little")
         files = {path.name: path.read_bytes() for path in out.iterdir() if "tfevents" not in path.name}
         files["run.json"] = json.loads(files["run.json"]) | {"id": "random"}
-        stored.append((json.loads(checkpoint[8 : 8 + size]), checkpoint[8 + size :], files))
+        header = json.loads(checkpoint[8 : 8 + size])
+        del header["__metadata__"]["sha256"]  # safetensors writes its metadata in a random order
+        stored.append((header, checkpoint[8 + size :], files))
         printed = capsys.readouterr()
         assert "scaled down" not in printed.out
         assert ("scaled down: 2 from client 0" in printed.err) == ("client 0 sent" in caplog.text) == (name == "bad")

@@ -10,9 +10,10 @@ from fedsketch.engines.local import LocalLink
 from fedsketch.privacy import accounting
 from fedsketch.protocol import wire
 from fedsketch.protocol.wire import Kind
-from tests.federation import play, federation, (
+from tests.federation import (
     Recording,
     ask,
+    federation,
     federation_on,
     play,
     tables_in,
