@@ -55,9 +55,24 @@ class Network:
         return self.members[node].clients.replica
 
 
+class FakeClock:
+    """Stands in for the `time` module. It moves only when someone sleeps, however busy the machine is."""
+
+    now = 0.0
+
+    def monotonic(self):
+        return self.now
+
+    perf_counter = monotonic
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+
 @pytest.fixture
-def running():
-    server, _ = federation_on(toy_task(), **RUN | {"timeout": 0.05, "compression": 4})
+def running(monkeypatch):
+    monkeypatch.setattr("fedsketch.engines.hub.time", FakeClock())
+    server, _ = federation_on(toy_task(), **RUN | {"timeout": 1, "compression": 4})
     network = Network()
     hub = Hub(server, network)
 
