@@ -42,7 +42,7 @@ class Plan:
     local_steps: int = 1  # releases in a round
     unit: Unit = "example"
     clients: int = 1
-    cohort_seed: int = 0  # for cohorts that are public
+    cohort_seed: int = 0  # for cohorts that are public, and for every draw of a run without privacy
     quorum: float = 1.0  # the share of a cohort without which its round is abandoned
     colluders: int = 1  # nodes whose shares of the noise an observer may know; in a simulation, clients
     count_share: float = 0.0  # how much of the bound goes to counting the units that were not clipped
@@ -93,7 +93,9 @@ class Plan:
         return math.inf if self.clip_norm is None else self.clip_norm * math.sqrt(1 - self.count_share**2)
 
     def source(self, *purpose: object) -> Source:
-        return Source(None if self.repeatable_seed is None else repr((self.repeatable_seed, *purpose)))
+        """Secret, unless the noise is repeatable or there is none."""
+        seed = self.cohort_seed if self.noise is None and self.repeatable_seed is None else self.repeatable_seed
+        return Source(None if seed is None else repr((seed, *purpose)))
 
     # Who joins
 
