@@ -94,7 +94,10 @@ class Clients:
         """They serve --resume, so they end with the last round."""
         if self.replica.round < self._plan.rounds:
             self._digests.compare(self._run)
-            return
+        else:
+            self.forget_notes()
+
+    def forget_notes(self) -> None:
         self._digests.forget(self._run)
         if self._accounts:
             self._accounts.forget(self._run)

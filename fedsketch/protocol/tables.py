@@ -50,6 +50,12 @@ def _seldom_exceeded(mean: float) -> int:
     return math.ceil(mean + 2 * math.sqrt(mean))
 
 
+class Redacted(FedsketchError):
+    """Stands in for an error that must stay in this process. That is its `__context__`, which is never printed."""
+
+    ENDING = ", and the cause is in its own log"
+
+
 @contextlib.contextmanager
 def discreetly(who: str) -> Iterator[None]:
     """For code that reads examples. An engine may carry an error to the server, and its text may depend on them."""
@@ -57,7 +63,7 @@ def discreetly(who: str) -> Iterator[None]:
         yield
     except Exception as error:
         _LOG.error("%s failed: %s", who, error, exc_info=not isinstance(error, FedsketchError))
-        raise FedsketchError(f"{who} failed, and the cause is in its own log") from None
+        raise Redacted(f"{who} failed{Redacted.ENDING}") from None
 
 
 class Tables:
