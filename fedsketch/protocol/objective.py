@@ -1,8 +1,7 @@
 """Evaluates an ordinary torch loss on each example alone, so that nothing is normalised across a batch."""
 
 import copy
-import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 
 from fedsketch.clipping.batches import Batch
 from fedsketch.errors import FedsketchError
-from fedsketch.protocol.datasets import split
-
-OutputFn = Callable[[Any, Tensor], Any]
+from fedsketch.protocol.metrics import Metric, checked
+from fedsketch.protocol.outputs import OutputFn, apart, as_rows, predict
+from fedsketch.protocol.scorer import Scorer
 
 # Losses that are known to keep examples apart under reduction="none", and so need no loop.
 _BY_CLASS: dict[Any, Any] = {F.cross_entropy: nn.CrossEntropyLoss, F.nll_loss: nn.NLLLoss}
@@ -26,10 +25,6 @@ _BY_ELEMENT: dict[Any, Any] = {
     F.binary_cross_entropy: nn.BCELoss,
     F.binary_cross_entropy_with_logits: nn.BCEWithLogitsLoss,
 }
-
-
-def _rows(x: Tensor) -> Tensor:
-    return x.flatten(1) if x.dim() > 1 else x.unsqueeze(1)
 
 
 def _counted(targets: Tensor, losses: Tensor, ignore_index: int) -> Tensor:
@@ -47,42 +42,15 @@ class _KeepClassWeights(TorchFunctionMode):
         return losses.sum() / _counted(args[1], losses, kwargs["ignore_index"]).sum().clamp(min=1)
 
 
-def _apart(outputs: Any, size: int) -> Sequence[Any]:
-    """The outputs as batches of one."""
-    if isinstance(outputs, Tensor) and outputs.shape[:1] == (size,):
-        return outputs.split(1)
-    if isinstance(outputs, Tensor):
-        if size == 1:  # the model squeezed it
-            return [outputs.unsqueeze(0)]
-        raise FedsketchError(f"the model must give a row for each of {size} examples, not {tuple(outputs.shape)}")
-    if isinstance(outputs, tuple | list):
-        make = getattr(type(outputs), "_make", type(outputs))
-        return [make(parts) for parts in zip(*(_apart(x, size) for x in outputs), strict=True)]
-    if isinstance(outputs, Mapping):
-        make = type(outputs) if dataclasses.is_dataclass(outputs) else dict
-        columns = {key: _apart(x, size) for key, x in outputs.items()}
-        return [make(**{key: parts[i] for key, parts in columns.items()}) for i in range(size)]
-    raise FedsketchError(f"the model must give tensors, or a tuple or dict of them, not a {type(outputs).__name__}")
-
-
-def _run(model: nn.Module, batch: Batch) -> tuple[Any, Tensor]:
-    args, kwargs, targets = split(batch)
-    outputs = model(*args, **kwargs)
-    is_hugging_face = dataclasses.is_dataclass(outputs) and isinstance(outputs, Mapping) and "logits" in outputs
-    return outputs["logits"] if is_hugging_face else outputs, targets
-
-
 class Objective:
-    def __init__(self, loss_fn: OutputFn, metrics: Mapping[str, OutputFn]) -> None:
+    def __init__(self, loss_fn: OutputFn, metrics: Mapping[str, Metric]) -> None:
         if isinstance(loss_fn, type) or not callable(loss_fn):
             raise FedsketchError(
                 f"loss_fn must be a function of (outputs, targets), such as nn.CrossEntropyLoss(), not {loss_fn!r}"
             )
-        if not isinstance(metrics, Mapping) or not all(map(callable, metrics.values())):
-            raise FedsketchError("metrics must be a dict from names to functions of (outputs, targets)")
         known = _BY_CLASS | _BY_ELEMENT
         self._loss_fn: Any = next((kind() for function, kind in known.items() if function is loss_fn), loss_fn)
-        self._metrics = dict(metrics)
+        self.score = Scorer(self._own_scores, checked(metrics))
         if isinstance(self._loss_fn, nn.Module):
             if any(p.requires_grad for p in self._loss_fn.parameters()):
                 raise FedsketchError("loss_fn has trainable parameters, which would not be trained: move them to model")
@@ -92,44 +60,33 @@ class Objective:
             self._sums, self._loss_fn.reduction = self._loss_fn.reduction == "sum", "none"
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        outputs, targets = _run(model, batch)
+        outputs, targets = predict(model, batch)
         if not isinstance(self._loss_fn, nn.BCELoss) or not isinstance(outputs, Tensor) or not outputs.dim():
             return self._losses(outputs, targets)
         # This loss raises on a NaN, and a failure would show what the example's zero contribution hides.
-        return self._losses(outputs.nan_to_num(0.5), targets).masked_fill(_rows(outputs).isnan().any(1), torch.nan)
+        return self._losses(outputs.nan_to_num(0.5), targets).masked_fill(as_rows(outputs).isnan().any(1), torch.nan)
 
-    def score(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
-        """A metric that gives one number is taken as the mean over its batch."""
-        outputs, targets = _run(model, batch)
-        scores = {}
-        for name, metric in self._metrics.items():
-            values = torch.as_tensor(metric(outputs, targets)).float()
-            crossed = values.shape == (len(targets),) * 2 != getattr(outputs, "shape", values.shape)  # by broadcasting
-            if crossed or (values.dim() and len(values) != len(targets)):
-                raise FedsketchError(
-                    f"metric {name!r} must give one number, or one for each example, not {tuple(values.shape)}"
-                )
-            scores[name] = _rows(values).mean(1) if values.dim() else values.expand(len(targets))
-        return scores if "loss" in scores else {**scores, "loss": self._losses(outputs, targets)}
+    def _own_scores(self, model: nn.Module, batch: Batch, outputs: Any, targets: Tensor) -> dict[str, Tensor]:
+        return {"loss": self._losses(outputs, targets)}
 
     def _losses(self, outputs: Any, targets: Tensor) -> Tensor:
         loss_fn = self._loss_fn
         if isinstance(loss_fn, nn.Module) and any(x.device != targets.device for x in loss_fn.buffers()):
             loss_fn.to(targets.device)
         if not self._vectorised:
-            pairs = zip(_apart(outputs, len(targets)), targets.split(1), strict=True)
+            pairs = zip(apart(outputs, len(targets)), targets.split(1), strict=True)
             with _KeepClassWeights():
                 return torch.stack([loss_fn(*pair).mean() for pair in pairs])
         if not isinstance(outputs, Tensor):
             raise FedsketchError(f"{loss_fn} needs a tensor from the model, not a {type(outputs).__name__}")
         if type(loss_fn) in _BY_CLASS.values():
             losses = loss_fn(outputs, targets)
-            count = _rows(_counted(targets, losses, loss_fn.ignore_index)).sum(1).clamp(min=1)
-            return _rows(losses).sum(1) / (1 if self._sums else count)
+            count = as_rows(_counted(targets, losses, loss_fn.ignore_index)).sum(1).clamp(min=1)
+            return as_rows(losses).sum(1) / (1 if self._sums else count)
         if outputs.squeeze().shape != targets.squeeze().shape:  # broadcasting could pair different examples
             raise FedsketchError(
                 f"{loss_fn} needs outputs and targets of one shape, not {tuple(outputs.shape)} and "
                 f"{tuple(targets.shape)}"
             )
-        losses = _rows(loss_fn(outputs.reshape(targets.shape), targets.to(outputs.dtype)))
+        losses = as_rows(loss_fn(outputs.reshape(targets.shape), targets.to(outputs.dtype)))
         return losses.sum(1) if self._sums else losses.mean(1)

@@ -6,12 +6,15 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from fedsketch.clipping.batches import Batch, LossFn
 from fedsketch.errors import FedsketchError
 from fedsketch.protocol.datasets import ClientDatasets, read
-from fedsketch.protocol.objective import Objective, OutputFn
+from fedsketch.protocol.metrics import Metric
+from fedsketch.protocol.objective import Objective
+from fedsketch.protocol.outputs import OutputFn
+from fedsketch.protocol.scorer import Score
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +26,7 @@ class Task:
 
     build_model: Callable[[], nn.Module]  # a new network at each call
     loss: LossFn  # (model, batch) -> one loss for each example
-    score: Callable[[nn.Module, Batch], dict[str, Tensor]]  # each metric, for each example
+    score: Score  # (model, batch) -> each metric, for each example
     client_data: Callable[[int], Batch]  # all of a client's examples; no example belongs to two clients
     train_size: int  # over all clients, and public. Where the unit is the client it is not used, and may be 0
     clients: int
@@ -47,13 +50,14 @@ class Task:
         client_datasets: Sequence[Any] | Mapping[str, Any],
         loss_fn: OutputFn,
         test_dataset: Any = None,
-        metrics: Mapping[str, OutputFn] | None = None,
+        metrics: Mapping[str, Metric] | None = None,
         examples: int | None = None,
     ) -> "Task":
         """A task from a data set for each client, each read only when that client is needed.
 
-        `model` is a module, which is copied, or a function that builds one. `loss_fn` and each of `metrics` take
-        (outputs, targets). `examples` declares the number of training examples, so that nobody has to count them.
+        `model` is a module, which is copied, or a function that builds one. `loss_fn` takes (outputs, targets). So
+        does each of `metrics`, unless it is an object with `update`, `compute` and `reset`, as torchmetrics' are.
+        `examples` declares the number of training examples, so that nobody has to count them.
         """
         if not callable(model):
             raise FedsketchError(f"model must be a module or a function that builds one, not a {type(model).__name__}")
