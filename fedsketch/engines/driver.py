@@ -14,8 +14,10 @@ from fedsketch.engines.preparation import Job
 from fedsketch.errors import Diverged, FedsketchError
 from fedsketch.protocol import checkpoints
 from fedsketch.protocol.evidence import Tally
+from fedsketch.protocol.scoring import for_loss_alone
 from fedsketch.protocol.server import Outcome
 from fedsketch.reports import folder
+from fedsketch.reports.history import OnRound
 
 _MOST_ABANDONED = 3  # in a row: each spends epsilon and gains nothing
 _CHECKPOINT_SHARE = 0.02  # of the time
@@ -41,15 +43,24 @@ def _stop_requests() -> Iterator[threading.Event]:
 
 
 class _Run:
-    def __init__(self, job: Job, hub: Hub, baseline: Baseline, totals: dict) -> None:
+    def __init__(
+        self, job: Job, hub: Hub, baseline: Baseline, totals: dict, on_round: OnRound | None, quiet: bool
+    ) -> None:
         from fedsketch.reports.report import Report  # clients do without TensorBoard
 
         self._job, self._hub, self._server = job, hub, job.server
-        self.report = Report(job.server, job.task, job.out, totals)
+        self.report = Report(job.server, job.task, job.out, totals, quiet)
         self._guard = DivergenceGuard(job.server, baseline, self.report.warn)
         self._tally = Tally(**totals.get("evidence", {}))
         self.learning = LearningCheck(job.server.replica, baseline, self._tally, self.report.warn)
-        self._checkpoint_due = 0.0
+        self._checkpoint_due, self._on_round = 0.0, on_round
+        self._ended_early = False
+        self.failure: Exception | None = None  # between rounds, as of a metric or `on_round`
+
+    @property
+    def is_finished(self) -> bool:
+        played_all = self._server.replica.round == self._server.setup.plan.rounds
+        return (played_all or self._ended_early) and self.failure is None
 
     def checkpoint(self) -> None:
         began = time.monotonic()
@@ -72,6 +83,9 @@ class _Run:
                 checkpoints.write_run(self._job.out, stored := self._server.run)
             checkpoints.spend_round(self._job.out)
             outcome = self._play_round()
+            self._report_round(outcome)
+            if self._ended_early or self.failure is not None:
+                return
             if outcome:
                 abandoned = abandoned + 1 if outcome.abandoned else 0
             if outcome and abandoned == _MOST_ABANDONED:
@@ -93,8 +107,17 @@ class _Run:
             self.learning.evidence.after_round(outcome)
             self._guard.check()
             self.learning.check()
-        self.report.round_done(outcome, self._hub.seconds)
         return outcome
+
+    def _report_round(self, outcome: Outcome | None) -> None:
+        """This runs the caller's code. An error in it is kept until the run is saved, so that no round is lost."""
+        try:
+            self.report.round_done(outcome, self._hub.seconds)
+            if self._on_round is not None and self._on_round(self.report.record()):
+                self.report.evaluate()
+                self._ended_early = True
+        except Exception as error:
+            self.failure = error
 
     def roll_back(self) -> str:
         """Leaves a checkpoint of good weights, with the latest one set aside, and says how to go on."""
@@ -122,12 +145,20 @@ def _say_where_it_stands(job: Job) -> None:
     )
 
 
-def drive(job: Job, link: Link, goes_on: Callable[[], bool] = lambda: True) -> None:
-    """`goes_on` is called after each round, and False stops the run as --stop-after does."""
+def drive(
+    job: Job,
+    link: Link,
+    goes_on: Callable[[], bool] = lambda: True,
+    *,
+    on_round: OnRound | None = None,
+    quiet: bool = False,
+) -> None:
+    """After each round, a true `on_round` finishes the run, and a false `goes_on` stops it as --stop-after does."""
     server, out = job.server, job.out
     settings, rounds = server.setup.settings, server.setup.plan.rounds
     if job.resumes and (out / folder.SUMMARY).exists():
-        print(f"The run in {out} is already finished.")
+        if not quiet:
+            print(f"The run in {out} is already finished.")
         return
     hub = Hub(server, link)
     try:
@@ -139,19 +170,22 @@ def drive(job: Job, link: Link, goes_on: Callable[[], bool] = lambda: True) -> N
             if not job.resumes:
                 folder.require_free(out)
                 checkpoints.begin_journal(out, server.setup)
-            baseline = Baseline(server, job.task)
+            baseline = Baseline(server, for_loss_alone(job.task))
             totals = checkpoints.restore(out, server)
             folder.describe(out, settings, job.task.files)
             if job.resumes:
-                _say_where_it_stands(job)
+                if not quiet:
+                    _say_where_it_stands(job)
                 hub.muster(everyone=True)
-            run, stop = _Run(job, hub, baseline, totals), stack.enter_context(_stop_requests())
+            run, stop = _Run(job, hub, baseline, totals, on_round, quiet), stack.enter_context(_stop_requests())
             try:
                 with contextlib.closing(run.report):
                     run.play(min(settings.stop_after or rounds, rounds), stop, goes_on)
+                    if run.is_finished:
+                        run.report.evaluate()  # a resumed run may have had no round left
             except Diverged as error:
                 raise FedsketchError(f"{error}, or scale the data. {run.roll_back()}") from None
-            if server.replica.round == rounds:
+            if run.is_finished:
                 run.report.finish(hub.kernels)
                 (out / checkpoints.CHECKPOINT).unlink(missing_ok=True)
                 hub.share_model()
@@ -161,7 +195,12 @@ def drive(job: Job, link: Link, goes_on: Callable[[], bool] = lambda: True) -> N
             run.checkpoint()
     except OSError as error:
         kept = ". The last checkpoint is whole, for --resume" if (out / checkpoints.CHECKPOINT).exists() else ""
-        raise FedsketchError(f"cannot write results to {out}: {error.strerror or error}{kept}") from None
-    print(f"Stopped after round {server.replica.round}, {run.report.spent()}. {run.how_to_go_on}.", file=sys.stderr)
+        raise FedsketchError(f"cannot write results to {out}: {error.strerror or error}{kept}") from error
+    stopped = f"Stopped after round {server.replica.round}, {run.report.spent()}. {run.how_to_go_on}."
+    if run.failure is not None:
+        run.failure.add_note(stopped)
+        raise run.failure
+    if not quiet:
+        print(stopped, file=sys.stderr)
     if stop.is_set():
         raise KeyboardInterrupt

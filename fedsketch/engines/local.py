@@ -1,13 +1,18 @@
 """The server and all clients in one process. Messages are still encoded, so their sizes are real."""
 
+import contextlib
 from collections.abc import Iterable, Iterator
 
 from fedsketch.engines.driver import drive
 from fedsketch.engines.hub import Done
 from fedsketch.engines.preparation import Job, prepare
+from fedsketch.errors import FedsketchError
 from fedsketch.protocol.client import Clients
 from fedsketch.protocol.settings import Settings
+from fedsketch.protocol.tables import Redacted
 from fedsketch.protocol.task import Task
+from fedsketch.reports import folder
+from fedsketch.reports.history import OnRound
 
 
 class LocalLink:
@@ -37,7 +42,26 @@ def link_for(job: Job) -> LocalLink:
     )
 
 
-def run(settings: Settings, task: Task | None = None) -> Job:
-    job = prepare(settings, "local", task)
-    drive(job, link_for(job))
+@contextlib.contextmanager
+def _causes_restored() -> Iterator[None]:
+    """Clients hide their errors from a server. Here the caller holds their data anyway, and needs the cause."""
+    try:
+        yield
+    except Redacted as error:
+        cause: BaseException | None = error
+        while isinstance(cause, Redacted):
+            cause = cause.__context__
+        kind = "" if isinstance(cause, FedsketchError) else f"{type(cause).__name__}: "
+        reason = " ".join(str(cause).split())
+        raise FedsketchError(f"{str(error).removesuffix(Redacted.ENDING)}: {kind}{reason}") from cause
+
+
+def run(settings: Settings, task: Task | None = None, *, on_round: OnRound | None = None, quiet: bool = False) -> Job:
+    with _causes_restored():
+        job = prepare(settings, "local", task)
+        link = link_for(job)
+        drive(job, link, on_round=on_round, quiet=quiet)
+    if (job.out / folder.SUMMARY).exists():  # clients cannot tell that a run has ended before its last round
+        for clients in link.clients:
+            clients.forget_notes()
     return job

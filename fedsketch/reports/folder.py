@@ -1,5 +1,6 @@
 """The folder that holds a run's results. One that holds a run already is never written to."""
 
+import itertools
 import json
 import secrets
 import time
@@ -17,14 +18,23 @@ from fedsketch.protocol.settings import Settings
 SETTINGS, MODEL, SUMMARY = "settings.toml", "model.safetensors", "summary.json"
 
 
+def holds_a_run(out: Path) -> bool:
+    stored = any((out / name).exists() for name in (JOURNAL, SETTINGS, MODEL, SUMMARY))
+    return stored or any(out.glob("events.out.tfevents.*"))
+
+
+def beside(out: Path) -> Path:
+    """The first of OUT-2, OUT-3 and so on that does not exist."""
+    out = out.resolve() if out.name in ("", "..") else out
+    return next(path for n in itertools.count(2) if not (path := out.with_name(f"{out.name}-{n}")).exists())
+
+
 def require_free(out: Path | None) -> None:
     if out is None:
         return
     if out.exists() and not out.is_dir():
         raise FedsketchError(f"{out} is a file, and --out needs a folder")
-    if any((out / name).exists() for name in (JOURNAL, SETTINGS, MODEL, SUMMARY)) or any(
-        out.glob("events.out.tfevents.*")
-    ):
+    if holds_a_run(out):
         raise FedsketchError(
             f"{out} already holds a run, which is never overwritten: choose another --out, or --resume"
         )

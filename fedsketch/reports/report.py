@@ -15,25 +15,29 @@ from tqdm import tqdm
 from fedsketch.protocol.scoring import mean_scores
 from fedsketch.protocol.server import Outcome, Server
 from fedsketch.protocol.task import Task
-from fedsketch.reports import compressibility, folder, summary
+from fedsketch.reports import compressibility, folder, history, summary
 from fedsketch.reports.charts import Charts
 from fedsketch.reports.statement import rounded_up
 
 
 class Report:
-    def __init__(self, server: Server, task: Task, out: Path, totals: dict[str, Any]) -> None:
-        """`totals` are those of a checkpoint, or empty."""
-        self._server, self._task, self._out = server, task, out
+    def __init__(self, server: Server, task: Task, out: Path, totals: dict[str, Any], quiet: bool = False) -> None:
+        """`totals` are those of a checkpoint, or empty. A `quiet` report prints only warnings."""
+        self._server, self._task, self._out, self._quiet = server, task, out, quiet
         self._settings, self._plan = server.setup.settings, server.setup.plan
         self._charts = Charts(out, self._settings, server.replica.round)
         self._dashboard = compressibility.Dashboard(server, task, out) if self._settings.compressibility else None
         self._totals: dict[str, Any] = {"upload": 0.0, "download": 0.0, "played": 0, "seconds": 0.0, "faults": {}}
-        self._totals |= totals
-        self._metrics: dict[str, float] | None = None
+        self._totals |= {"history": []} | totals
+        self._metrics: dict[str, float] | None = None  # of the latest round, if it was evaluated
         self._began = time.perf_counter()
         # A log cannot redraw a bar, so it gets a line for each evaluation.
         self._bar = tqdm(
-            total=self._plan.rounds, initial=server.replica.round, unit="round", disable=None, dynamic_ncols=True
+            total=self._plan.rounds,
+            initial=server.replica.round,
+            unit="round",
+            disable=quiet or None,
+            dynamic_ncols=True,
         )
 
     def totals(self) -> dict[str, Any]:
@@ -53,11 +57,15 @@ class Report:
             scalars["bytes/total"] = totals["upload"] + totals["download"]
             scalars |= {f"seconds/{phase}": value for phase, value in seconds.items()}
         self._bar.update()
-        if done % (self._settings.eval_every or 1) == 0 or done == self._plan.rounds:
-            scalars |= self._evaluate(done)
-            if self._dashboard:
-                self._dashboard.record()
         self._charts.add(scalars, done)
+        self._metrics = None
+        if done % (self._settings.eval_every or 1) == 0 or done == self._plan.rounds:
+            self.evaluate()
+
+    def record(self) -> history.Record:
+        """Of the latest round."""
+        total = self._totals["upload"] + self._totals["download"]
+        return history.record(self._plan, self._server.replica.round, total, self._metrics or {})
 
     def warn(self, text: str) -> None:
         self._bar.write(f"fedsketch: warning: {text}", sys.stderr)
@@ -70,19 +78,26 @@ class Report:
             else f"epsilon {rounded_up(epsilon)}{' (void)' * self._settings.repeatable_noise}"
         )
 
-    def _evaluate(self, done: int) -> dict[str, float]:
-        began = time.perf_counter()
+    def evaluate(self) -> dict[str, float]:
+        """Scores the latest round's model, once, and records that."""
+        if self._metrics is not None:
+            return self._metrics
+        began, done = time.perf_counter(), self._server.replica.round
         self._metrics, epsilon = mean_scores(self._task, self._server.replica.model), self._plan.epsilon(done)
+        self._totals["history"] = [*(x for x in self._totals["history"] if x["round"] < done), self.record()]
         scalars = {f"test/{name}": value for name, value in self._metrics.items()}
         if epsilon is not None:
             scalars["privacy/void_epsilon" if self._settings.repeatable_noise else "privacy/epsilon"] = epsilon
         up, down = (summary.size(self._totals[way]) for way in ("upload", "download"))
         status = f"{summary.headline(self._metrics)}, {self.spent()}, up {up}, down {down}"
-        if self._bar.disable:
-            print(f"round {done}/{self._plan.rounds}: {status}", file=sys.stderr, flush=True)
-        else:
+        if not self._bar.disable:
             self._bar.set_postfix_str(status)
-        return scalars | {"seconds/evaluation": time.perf_counter() - began}
+        elif not self._quiet:
+            print(f"round {done}/{self._plan.rounds}: {status}", file=sys.stderr, flush=True)
+        self._charts.add(scalars | {"seconds/evaluation": time.perf_counter() - began}, done)
+        if self._dashboard:
+            self._dashboard.record()
+        return self._metrics
 
     def close(self) -> None:
         self._bar.close()
@@ -101,10 +116,11 @@ class Report:
 
     def finish(self, kernels: set[str]) -> None:
         """Stores the model and the summary, and prints the result and the privacy statement."""
-        model = self._server.replica.model
-        metrics = mean_scores(self._task, model) if self._metrics is None else self._metrics
+        metrics = self.evaluate()
         stored = summary.summarise(self._server, self._task, metrics, self.totals(), kernels)
-        folder.save(self._out, model, stored)
+        folder.save(self._out, self._server.replica.model, stored)
+        if self._quiet:
+            return
         for paragraph in (summary.result(stored, metrics), *summary.statement(self._server, self._task)):
             print("\n" + textwrap.fill(paragraph, 100))
         print(f"\nResults are in {self._out.resolve()}", flush=True)

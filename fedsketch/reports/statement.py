@@ -62,7 +62,17 @@ def _observers(plan: Plan) -> str:
     )
 
 
-def _mechanism(plan: Plan) -> str:
+def _early_ending(plan: Plan, done: int) -> str:
+    """An ending that depends on noisy results is adaptive. What it leaves is still a part of the planned run."""
+    spent, planned = (rounded_up(plan.epsilon(rounds) or 0) for rounds in (done, plan.rounds))
+    return (
+        f"The run ended after {done} of its {plan.rounds} planned rounds, having spent epsilon {spent}. That figure is "
+        f"a guarantee only if the last round was fixed in advance; the planned epsilon, {planned}, also holds if it "
+        "was chosen from the run's results. All other figures here are for the planned rounds."
+    )
+
+
+def _mechanism(plan: Plan, ended_early: bool) -> str:
     steps = f"{plan.rounds} rounds"
     if plan.local_steps > 1:
         steps = f"{plan.steps} steps, {plan.local_steps} to a round,"
@@ -74,8 +84,8 @@ def _mechanism(plan: Plan) -> str:
     sent = "gradient" if plan.unit == "example" else "update"
     counted = ", with a count that steered the clipping," * bool(plan.count_share)
     text = (
-        f"In each of {steps} {joins}, the table that encodes its {sent}{counted} was clipped to L2 norm "
-        f"{plan.clip_norm:g}, and Gaussian noise of {'at least ' * (plan.noise == 'shared')}"
+        f"In each of {'up to ' * ended_early}{steps} {joins}, the table that encodes its {sent}{counted} was clipped "
+        f"to L2 norm {plan.clip_norm:g}, and Gaussian noise of {'at least ' * (plan.noise == 'shared')}"
         f"{_rounded_down(plan.noise_multiplier)} times that norm was added."
     )
     if plan.bands > 1:
@@ -91,8 +101,11 @@ def _mechanism(plan: Plan) -> str:
     return f"{text} Epsilon is an upper bound from the privacy loss distribution (fedsketch {__version__})."
 
 
-def privacy_statement(plan: Plan, train_size: int, example: str = Task.example) -> list[str]:
-    """`example` says what one is. Where the unit is the client, nothing here depends on `train_size`."""
+def privacy_statement(plan: Plan, train_size: int, example: str = Task.example, done: int | None = None) -> list[str]:
+    """`example` says what one is, and `done` how many rounds ran, if not all.
+
+    Where the unit is the client, nothing here depends on `train_size`.
+    """
     epsilon = plan.epsilon()
     if epsilon is None:
         return ["Privacy: none. No noise was added, so the model and the messages may reveal training examples."]
@@ -108,11 +121,13 @@ def privacy_statement(plan: Plan, train_size: int, example: str = Task.example) 
         public = "number of clients"
         neighbours = "adding or removing all the data of one client (a removed client sends zero)"
         units, several = plan.clients, "whose data lies on several clients"
+    ending = [_early_ending(plan, done)] if done is not None and done < plan.rounds else []
     paragraphs = [
         f"Privacy: this run is {guarantee} for {neighbours}, against anyone who sees the model or the broadcasts, "
         f"other clients included. One example is {example}.",
+        *ending,
         _observers(plan),
-        _mechanism(plan),
+        _mechanism(plan, bool(ending)),
         f"The {public}, the test set and which clients were reachable are treated as public, and "
         f"timing is not covered. Other runs on the same data, tuning included, spend more, and a person {several} is "
         "protected less.",

@@ -1,6 +1,7 @@
 """summary.json (docs/formats.md), and the same in words."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
@@ -8,8 +9,10 @@ from tqdm import tqdm
 from fedsketch import __version__
 from fedsketch.privacy.plan import Plan
 from fedsketch.protocol.server import Server
+from fedsketch.protocol.settings import PATHS, Settings, spelled
 from fedsketch.protocol.task import Task
 from fedsketch.reports import compressibility
+from fedsketch.reports.history import Record
 from fedsketch.reports.statement import privacy_statement
 
 FORMAT = 1
@@ -29,7 +32,7 @@ def headline(metrics: dict[str, float]) -> str:
 
 def statement(server: Server, task: Task) -> list[str]:
     warning = [compressibility.WARNING] if server.setup.settings.compressibility else []
-    return privacy_statement(server.setup.plan, task.train_size, task.example) + warning
+    return privacy_statement(server.setup.plan, task.train_size, task.example, server.replica.round) + warning
 
 
 def _number(value: float | None) -> float | None:
@@ -51,6 +54,21 @@ def guarantee(plan: Plan) -> dict[str, Any]:
     }
 
 
+def _published(settings: Settings) -> dict[str, Any]:
+    """What settings.toml holds, with `_` for `-` and without paths: a summary is made to be passed on alone."""
+    paths = set(map(spelled, PATHS))
+    values = {key.replace("-", "_"): value for key, value in settings.as_stored().items() if key not in paths}
+    if settings.model and "/" in settings.model and Path(settings.model).expanduser().is_dir():
+        values["model"] = Path(settings.model).name
+    return values
+
+
+def _history(plan: Plan, records: list[Record]) -> list[Record]:
+    if plan.exposed_to:  # epsilon rose when the nodes became known, and so did that of the rounds before
+        records = [record | {"epsilon": plan.epsilon(record["round"])} for record in records]
+    return [{name: _number(value) for name, value in record.items()} for record in records]
+
+
 def summarise(
     server: Server, task: Task, metrics: dict[str, float], totals: dict[str, Any], kernels: set[str]
 ) -> dict[str, Any]:
@@ -61,6 +79,10 @@ def summarise(
         **{name: _number(metrics.get(name)) for name in ("accuracy", "loss")},
         "metrics": {name: _number(value) for name, value in metrics.items()},
         **guarantee(plan),
+        "epsilon": plan.epsilon(server.replica.round),  # these two are less than the plan's if the run ended early
+        "rounds": server.replica.round,
+        "planned_epsilon": plan.epsilon(),
+        "planned_rounds": plan.rounds,
         "updates": server.replica.applied,
         "faults": None if plan.cohorts_are_secret else totals["faults"],  # they would show who was in a cohort
         "not_private": [compressibility.FOLDER] if settings.compressibility else [],
@@ -73,6 +95,8 @@ def summarise(
         "kernels": "+".join(sorted(kernels)),
         "seconds": totals["seconds"],
         "privacy_statement": " ".join(statement(server, task)),
+        "settings": _published(settings),
+        "history": _history(plan, totals["history"]),
     }
 
 
