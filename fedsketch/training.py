@@ -66,8 +66,9 @@ def train(
         if client_datasets is None or loss_fn is None:
             raise FedsketchError("train needs a model with client_datasets and loss_fn, or a Task")
         task = Task.from_datasets(model, client_datasets, loss_fn, test_dataset, metrics, parsed.examples)
-        _warn_if_trained(model, parsed)
     parsed = parsed.model_copy(update={"task": "python", "out": _folder_for(parsed, rerun)})
+    if isinstance(model, nn.Module):
+        _warn_if_trained(model, parsed)
     out = local.run(parsed, task, on_round=on_round, quiet=quiet).out
     if not (out / folder.SUMMARY).exists():
         return {"out": str(out)}
