@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import fedsketch
+from fedsketch.clipping.strict import refuse_broken_model
 from fedsketch.engines.preparation import prepare
 from fedsketch.privacy.ledger import Ledger, Terms
 from fedsketch.privacy.plan import Plan
@@ -18,6 +19,7 @@ from fedsketch.protocol.settings import parse
 from fedsketch.protocol.task import Task
 from fedsketch.tasks import classification, language, models, networks, scatter
 from tests.federation import ask
+from tests.oracle import Wired
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # as for a model that falls back to single examples
 
@@ -197,6 +199,24 @@ def test_one_rows_type_is_not_passed_on_to_the_others(tmp_path, caplog):
     assert "mixes the types float and int64" in caplog.text and not list(tmp_path.iterdir())
 
 
+def test_the_first_row_does_not_pick_the_others_columns(tmp_path):
+    rows = [{"x": torch.randn(5), "label": 1}, {"x": torch.randn(5), "mask": torch.ones(5), "label": 1}]
+    with pytest.raises(fedsketch.FedsketchError, match="differ in their columns"):
+        fedsketch.train(nn.Linear(5, 2), [rows], nn.CrossEntropyLoss(), out=tmp_path)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: m.a(torch.sparse.mm(torch.eye(5).to_sparse(), x.T).T),
+        lambda m, x: m.a(x.view(8, 5)),
+        lambda m, x: m.a(x) + torch.zeros(10, 2)[x[:, 0].long() - 100],
+    ],
+)
+def test_a_model_that_only_made_up_examples_upset_is_not_refused(forward):
+    refuse_broken_model(Wired(forward, a=nn.Linear(5, 2)), classification.cross_entropy, vectors(5)(0), 8)
+
+
 class Counting(nn.Linear):
     def forward(self, x):
         self.calls += 1
@@ -204,10 +224,12 @@ class Counting(nn.Linear):
 
 
 @pytest.mark.parametrize("unit", ["example", "client"])
-@pytest.mark.parametrize("fault", ["float64", "shape", "buffer"])
+@pytest.mark.parametrize("fault", ["float64", "shape", "buffer", "backward", "axis"])
 def test_a_model_that_fails_on_every_example_spends_nothing(unit, fault, tmp_path):
     model = (Counting if fault == "buffer" else nn.Linear)(5 + (fault == "shape"), 2)
     model.register_buffer("calls", torch.zeros(()))
+    extra = {"backward": [nn.Sigmoid(), nn.ReLU(inplace=True)], "axis": [nn.Softmax(2)]}
+    model = nn.Sequential(model, *extra[fault]) if fault in extra else model
     x = torch.randn(20, 5, dtype=torch.float64 if fault == "float64" else None)
     data, reason = torch.utils.data.TensorDataset(x, x[:, 0].gt(0).long()), "fails on any example|changes 'calls'"
     with pytest.raises(fedsketch.FedsketchError, match=reason):

@@ -1,10 +1,13 @@
 """The strict clipper on models that try to let one example reach another."""
 
+import collections
+import dataclasses
 import functools
 import random
 import types
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -73,8 +76,8 @@ DOUBTFUL = {
     "gate": (lambda m, h: h + m.gate * h.mean(0), "mix in|mean combines"),
     "buffer": (lambda m, h: h + 0 * m.gate.add_(1) if h.max() > 1e6 else h, "max combines"),
     "helper": (through_a_helper, "keeps state|mix in"),
-    "frozen weight": (through_a_frozen_weight, "writes to its own|mix in"),
-    "counter": (count_passes, "writes to its own|mix in"),
+    "frozen weight": (through_a_frozen_weight, "keeps state|mix in"),
+    "counter": (count_passes, "keeps state|mix in"),
     "a width's worth": (lambda m, h: h.masked_fill((h.repeat(1, 2) > 1e6).any(0)[:16], 0), "combines"),
     "chance of one mask": (lambda m, h: h * F.dropout(h.new_ones(16)), "share random draws|combines"),
     "chance on a weight": (lambda m, h: h + F.dropout(m.a.bias), "share random draws"),
@@ -131,6 +134,43 @@ def test_the_ordinary_clipper_shares_no_draw_either(name):
     with warnings.catch_warnings(record=True, action="always") as caught:
         Clipper(wired(around(skipping)), cross_entropy, 1.0)(examples(8))
     assert ["share random draws" in str(x.message) for x in caught] == [True] * (name != "dropout")
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    mean: float = 0.0
+
+
+# A new piece of state, how to read it, and how to write it in place.
+STATES = {
+    "array": (lambda: np.zeros(1), lambda s: s[0], lambda s, x: s.fill(x)),
+    "deque": (lambda: collections.deque([0.0], 1), lambda s: s[0], lambda s, x: s.append(x)),
+    "set": (lambda: {0.0}, sum, lambda s, x: s.add(x)),
+    "tensor in a dict": (lambda: {"x": torch.zeros(())}, lambda s: float(s["x"]), lambda s, x: s["x"].fill_(x)),
+    "slots": (Slotted, lambda s: s.mean, lambda s, x: setattr(s, "mean", x)),
+    "list in a helper": (lambda: types.SimpleNamespace(x=[0.0]), lambda s: s.x[-1], lambda s, x: s.x.append(x)),
+    "frozen": (lambda: nn.Parameter(torch.zeros(1), False), float, lambda s, x: s.data.__setitem__(0, x)),
+    "frozen, as out": (lambda: nn.Parameter(torch.zeros(1), False), float, lambda s, x: torch.full([1], x, out=s.data)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*correct, but slow")
+@pytest.mark.parametrize("name", STATES)
+def test_no_state_is_carried_from_one_example_to_the_next(name):
+    make, read, write = STATES[name]
+    found = []
+
+    def change(m, h):
+        found.append(read(m.state))
+        write(m.state, float(h.detach().sum()))
+        return h
+
+    model = wired(around(change))
+    model.state = make()
+    clipper = StrictClipper(model, cross_entropy, 1.0, 32)
+    clipper.shape_for(examples(1))
+    found.clear()
+    assert clipper(examples(5)).norms.isfinite().all() and found == [0] * 5 and read(model.state) == 0
 
 
 def test_made_up_weights_stay_out_of_a_models_cache():

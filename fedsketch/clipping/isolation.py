@@ -1,58 +1,125 @@
 """Keeps what one client or example does to a model from reaching the next."""
 
 import contextlib
-import copy
 import logging
 import operator
 import types
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fedsketch.clipping import checks
+from fedsketch.clipping.dispatch import tensors_in
+
+_DEPTH = 3  # of attributes and items below a module
+_PLAIN = str | int | float | type | types.ModuleType | types.FunctionType | types.MethodType | None
+_NOT_STATE = _PLAIN | nn.Module | nn.Parameter | logging.Logger
+_WRITERS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ipow__", "numpy"}
+_UNSET = object()
 
 
-def _same(now: Any, before: Any) -> bool:
-    pair = (x.values() if isinstance(x, dict) else x for x in (now, before))
-    return len(now) == len(before) and all(map(operator.is_, *pair))
+def _items(container: Any) -> Iterable[Any]:
+    return container.values() if isinstance(container, dict) else container
 
 
-def _is_helper(value: Any) -> bool:
-    shared_by_all = type | types.ModuleType | types.FunctionType | types.MethodType | logging.Logger
-    return hasattr(value, "__dict__") and not isinstance(value, Tensor | nn.Module | dict | shared_by_all)
+class _Attributes:
+    """A record of the Python state of a model's modules, which can be put back."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.tensors: list[Tensor] = []
+        self._containers: list[tuple[Any, Any]] = []
+        self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
+        self._slots: list[tuple[Any, str, Any]] = []
+        self._seen = set(map(id, model.buffers()))
+        for module in model.modules():
+            self._record(vars(module), _DEPTH)
+
+    def _record(self, value: Any, depth: int) -> None:
+        if id(value) in self._seen:
+            return
+        self._seen.add(id(value))
+        inside: Iterable[Any] = ()
+        if isinstance(value, Tensor):
+            self.tensors.append(value)
+        elif isinstance(value, np.ndarray):
+            self._arrays += [(value, value.copy())] if value.flags.writeable else []
+        elif isinstance(value, dict | list | deque | set):
+            self._containers.append((value, dict(value) if isinstance(value, dict) else list(value)))
+            inside = _items(value)
+        elif isinstance(value, tuple):
+            inside = value
+        else:
+            slots = [(value, name, getattr(value, name, _UNSET)) for name in getattr(value, "__slots__", ())]
+            self._slots += slots
+            inside = [held for _, _, held in slots]
+            if isinstance(getattr(value, "__dict__", None), dict):
+                self._record(vars(value), depth)
+        for item in inside if depth else ():
+            if not isinstance(item, _NOT_STATE):
+                self._record(item, depth - 1)
+
+    def changes(self) -> Iterator[Callable[[], object]]:
+        """For each change, what undoes it."""
+        for now, before in self._containers:
+            if len(now) != len(before) or (now and not all(map(operator.is_, _items(now), _items(before)))):
+                yield now.clear
+                yield partial(now.extend if isinstance(now, list | deque) else now.update, before)
+        for array, values in self._arrays:
+            if array.tobytes() != values.tobytes():
+                yield partial(np.copyto, array, values)
+        for owner, name, held in self._slots:
+            if getattr(owner, name, _UNSET) is not held:
+                yield partial(delattr, owner, name) if held is _UNSET else partial(setattr, owner, name, held)
+
+
+class _FrozenWeights(TorchFunctionMode):
+    """They are too large to copy for each example, so one is copied only when the model is about to write to it."""
+
+    def __init__(self, weights: Iterable[Tensor]) -> None:
+        super().__init__()
+        self._weights = [x.data for x in weights if x.layout == torch.strided]
+        self._storages = {x.untyped_storage().data_ptr() for x in self._weights}
+        self.saved: list[tuple[Tensor, Tensor]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        writes = name in _WRITERS or (name.endswith("_") and not name.endswith("__"))
+        for target in tensors_in(args[:1] or kwargs if writes else kwargs.get("out")):
+            with contextlib.suppress(RuntimeError):  # sparse tensors, and those under vmap, have no storage
+                if (place := target.untyped_storage().data_ptr()) in self._storages:
+                    self._storages.remove(place)
+                    self.saved += [(x, x.clone()) for x in self._weights if x.untyped_storage().data_ptr() == place]
+        return func(*args, **kwargs)
 
 
 @contextlib.contextmanager
 def restored(model: nn.Module) -> Iterator[Callable[[], bool]]:
-    """Inside, the weights are copies, frozen ones too. A change of a buffer is undone and refused.
+    """Whatever changes inside is put back: weights, and the modules' attributes with what lies three levels below.
 
-    The modules' other attributes are put back, with the lists and dicts among them and the attributes of their helper
-    objects. What is yielded tells whether any has changed.
+    A change of a buffer is also refused. What is yielded tells whether any other state has changed so far.
     """
-    owners = [vars(module) for module in model.modules()]
-    helpers = {id(x): vars(x) for owner in owners for x in owner.values() if _is_helper(x)}
-    owners += helpers.values()
-    values = [value for owner in owners for value in owner.values()]
-    containers = [(x, copy.copy(x) if x else ()) for x in (*owners, *values) if isinstance(x, dict | list)]
-    loose = [(x, x._version) for x in values if isinstance(x, Tensor)]
-    tensors = [(x, x.data) for x in (*model.parameters(), *(x for x, _ in loose))]
-
-    def altered() -> list[tuple[Any, Any]]:
-        return [(now, before) for now, before in containers if (now or before) and not _same(now, before)]
-
+    state, parameters = _Attributes(model), list(model.parameters())
+    frozen = [p for p in parameters if not p.requires_grad]
+    bound, versions = [(x, x.data) for x in (*parameters, *state.tensors)], [(x, x._version) for x in state.tensors]
+    guard = _FrozenWeights(frozen)
     try:
-        for x, data in tensors:
-            x.data = data.clone()
-        with torch.enable_grad(), checks.refusing_changes(model):
-            yield lambda: bool(altered()) or any(x._version != version for x, version in loose)
+        for x in (*(p for p in parameters if p.requires_grad), *state.tensors):
+            x.data = x.data.clone()
+        with torch.enable_grad(), checks.refusing_changes(model), guard if frozen else contextlib.nullcontext():
+            yield lambda: any(state.changes()) or bool(guard.saved) or any(x._version != n for x, n in versions)
     finally:
-        for x, data in tensors:
+        for x, data in bound:
             x.data = data
-        for now, before in altered():
-            now.clear()
-            (now.update if isinstance(now, dict) else now.extend)(before)
+        for weight, values in guard.saved:
+            weight.copy_(values)
+        for undo in list(state.changes()):
+            undo()
 
 
 @contextlib.contextmanager

@@ -95,7 +95,8 @@ class Tables:
         with self._in_private("reading a client's data"):
             forms = {form_of(data): take(data, []) for data in map(self._data_of, clients) if size_of(data)}
         for form in forms.values() if vets else ():
-            refuse_broken_model(self._replica.model, self._task.loss, form)
+            usual = self._replica.settings.local_batch_size or 3
+            refuse_broken_model(self._replica.model, self._task.loss, form, min(usual, self._microbatch or usual))
             if self._plan.unit == "example":
                 self._strict_clipper.shape_for(form, may_refuse=True)
 
