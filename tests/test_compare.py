@@ -25,6 +25,7 @@ from fedsketch.protocol import checkpoints
 from fedsketch.protocol.settings import Settings, spelled
 from fedsketch.reports import folder, summary
 from fedsketch.reports.statement import rounded_up
+from tests.federation import toy_task
 
 RELEASE = Path(__file__).parent / "release" / "0.1.0"
 TOY = RELEASE / "finished" / "toy"
@@ -320,3 +321,10 @@ def test_a_default_lr_that_follows_the_seed_splits_nothing(tmp_path, compare):
         train(tmp_path / f"given{seed}", seed=seed, lr=0.001, **cohorts)
     given, default = compare()
     assert (given["lr"], given["runs"], default["runs"]) == ("0.001", "3", "3") and " to " in default["lr"]
+
+
+def test_a_run_that_its_results_ended_shows_the_planned_epsilon(tmp_path, capsys):
+    summary = fedsketch.train(toy_task(), on_round=lambda record: True, rounds=9, epsilon=2, out=tmp_path, quiet=True)
+    assert summary["epsilon"] < 1.5 and main(["compare", str(tmp_path), "--csv"]) == 0
+    (row,) = csv.DictReader(capsys.readouterr().out.splitlines())
+    assert float(row["epsilon"]) == pytest.approx(2, abs=0.01)

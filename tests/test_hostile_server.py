@@ -199,8 +199,9 @@ def test_one_rows_type_is_not_passed_on_to_the_others(tmp_path, caplog):
     assert "mixes the types float and int64" in caplog.text and not list(tmp_path.iterdir())
 
 
-def test_the_first_row_does_not_pick_the_others_columns(tmp_path):
-    rows = [{"x": torch.randn(5), "label": 1}, {"x": torch.randn(5), "mask": torch.ones(5), "label": 1}]
+@pytest.mark.parametrize("other", [("x", "mask", "label"), ("label", "x")])
+def test_the_first_row_does_not_pick_the_others_columns(other, tmp_path):
+    rows = [{name: 1 if name == "label" else torch.randn(5) for name in names} for names in (("x", "label"), other)]
     with pytest.raises(fedsketch.FedsketchError, match="differ in their columns"):
         fedsketch.train(nn.Linear(5, 2), [rows], nn.CrossEntropyLoss(), out=tmp_path)
 

@@ -76,8 +76,8 @@ DOUBTFUL = {
     "gate": (lambda m, h: h + m.gate * h.mean(0), "mix in|mean combines"),
     "buffer": (lambda m, h: h + 0 * m.gate.add_(1) if h.max() > 1e6 else h, "max combines"),
     "helper": (through_a_helper, "keeps state|mix in"),
-    "frozen weight": (through_a_frozen_weight, "keeps state|mix in"),
-    "counter": (count_passes, "keeps state|mix in"),
+    "frozen weight": (through_a_frozen_weight, "writes to its own|mix in"),
+    "counter": (count_passes, "writes to its own|mix in"),
     "a width's worth": (lambda m, h: h.masked_fill((h.repeat(1, 2) > 1e6).any(0)[:16], 0), "combines"),
     "chance of one mask": (lambda m, h: h * F.dropout(h.new_ones(16)), "share random draws|combines"),
     "chance on a weight": (lambda m, h: h + F.dropout(m.a.bias), "share random draws"),
@@ -141,6 +141,10 @@ class Slotted:
     mean: float = 0.0
 
 
+class Derived(Slotted):
+    __slots__ = ()
+
+
 # A new piece of state, how to read it, and how to write it in place.
 STATES = {
     "array": (lambda: np.zeros(1), lambda s: s[0], lambda s, x: s.fill(x)),
@@ -148,6 +152,10 @@ STATES = {
     "set": (lambda: {0.0}, sum, lambda s, x: s.add(x)),
     "tensor in a dict": (lambda: {"x": torch.zeros(())}, lambda s: float(s["x"]), lambda s, x: s["x"].fill_(x)),
     "slots": (Slotted, lambda s: s.mean, lambda s, x: setattr(s, "mean", x)),
+    "inherited slots": (Derived, lambda s: s.mean, lambda s, x: setattr(s, "mean", x)),
+    "key": (lambda: {0.0: True}, lambda s: next(iter(s)), lambda s, x: s.update({x: s.popitem()[1]})),
+    "met twice": (lambda: [[[o := [0.0]]], o], lambda s: s[1][0], lambda s, x: s[1].insert(0, x)),
+    "frozen, by NumPy": (lambda: nn.Parameter(torch.zeros(1), False), float, lambda s, x: np.asarray(s).fill(x)),
     "list in a helper": (lambda: types.SimpleNamespace(x=[0.0]), lambda s: s.x[-1], lambda s, x: s.x.append(x)),
     "frozen": (lambda: nn.Parameter(torch.zeros(1), False), float, lambda s, x: s.data.__setitem__(0, x)),
     "frozen, as out": (lambda: nn.Parameter(torch.zeros(1), False), float, lambda s, x: torch.full([1], x, out=s.data)),

@@ -1,6 +1,7 @@
 """Keeps what one client or example does to a model from reaching the next."""
 
 import contextlib
+import itertools
 import logging
 import operator
 import types
@@ -12,20 +13,22 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from fedsketch.clipping import checks
-from fedsketch.clipping.dispatch import tensors_in
 
 _DEPTH = 3  # of attributes and items below a module
 _PLAIN = str | int | float | type | types.ModuleType | types.FunctionType | types.MethodType | None
 _NOT_STATE = _PLAIN | nn.Module | nn.Parameter | logging.Logger
-_WRITERS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ipow__", "numpy"}
 _UNSET = object()
 
 
 def _items(container: Any) -> Iterable[Any]:
-    return container.values() if isinstance(container, dict) else container
+    return itertools.chain(container, container.values()) if isinstance(container, dict) else container
+
+
+def _slot_names(value: Any) -> list[str]:
+    classes = [kind for kind in type(value).__mro__ if "__slots__" in vars(kind)]
+    return [name for kind in classes for name, x in vars(kind).items() if isinstance(x, types.MemberDescriptorType)]
 
 
 class _Attributes:
@@ -36,14 +39,17 @@ class _Attributes:
         self._containers: list[tuple[Any, Any]] = []
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
         self._slots: list[tuple[Any, str, Any]] = []
-        self._seen = set(map(id, model.buffers()))
-        for module in model.modules():
-            self._record(vars(module), _DEPTH)
+        seen, level = set(map(id, model.buffers())), list(model.modules())
+        for _ in range(_DEPTH + 1):  # level by level, so that each object is met at its least depth
+            below: list[Any] = []
+            for value in level:
+                if id(value) not in seen:
+                    seen.add(id(value))
+                    below += self._record(value)
+            level = [x for x in below if not isinstance(x, _NOT_STATE)]
 
-    def _record(self, value: Any, depth: int) -> None:
-        if id(value) in self._seen:
-            return
-        self._seen.add(id(value))
+    def _record(self, value: Any) -> Iterable[Any]:
+        """Returns what lies directly in it."""
         inside: Iterable[Any] = ()
         if isinstance(value, Tensor):
             self.tensors.append(value)
@@ -55,14 +61,12 @@ class _Attributes:
         elif isinstance(value, tuple):
             inside = value
         else:
-            slots = [(value, name, getattr(value, name, _UNSET)) for name in getattr(value, "__slots__", ())]
+            slots = [(value, name, getattr(value, name, _UNSET)) for name in _slot_names(value)]
             self._slots += slots
-            inside = [held for _, _, held in slots]
-            if isinstance(getattr(value, "__dict__", None), dict):
-                self._record(vars(value), depth)
-        for item in inside if depth else ():
-            if not isinstance(item, _NOT_STATE):
-                self._record(item, depth - 1)
+            own = getattr(value, "__dict__", None)
+            self._containers += [(own, dict(own))] if isinstance(own, dict) else []
+            inside = [*(held for _, _, held in slots), *(own.values() if isinstance(own, dict) else ())]
+        return inside
 
     def changes(self) -> Iterator[Callable[[], object]]:
         """For each change, what undoes it."""
@@ -78,46 +82,23 @@ class _Attributes:
                 yield partial(delattr, owner, name) if held is _UNSET else partial(setattr, owner, name, held)
 
 
-class _FrozenWeights(TorchFunctionMode):
-    """They are too large to copy for each example, so one is copied only when the model is about to write to it."""
-
-    def __init__(self, weights: Iterable[Tensor]) -> None:
-        super().__init__()
-        self._weights = [x.data for x in weights if x.layout == torch.strided]
-        self._storages = {x.untyped_storage().data_ptr() for x in self._weights}
-        self.saved: list[tuple[Tensor, Tensor]] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        writes = name in _WRITERS or (name.endswith("_") and not name.endswith("__"))
-        for target in tensors_in(args[:1] or kwargs if writes else kwargs.get("out")):
-            with contextlib.suppress(RuntimeError):  # sparse tensors, and those under vmap, have no storage
-                if (place := target.untyped_storage().data_ptr()) in self._storages:
-                    self._storages.remove(place)
-                    self.saved += [(x, x.clone()) for x in self._weights if x.untyped_storage().data_ptr() == place]
-        return func(*args, **kwargs)
-
-
 @contextlib.contextmanager
 def restored(model: nn.Module) -> Iterator[Callable[[], bool]]:
     """Whatever changes inside is put back: weights, and the modules' attributes with what lies three levels below.
 
     A change of a buffer is also refused. What is yielded tells whether any other state has changed so far.
     """
-    state, parameters = _Attributes(model), list(model.parameters())
-    frozen = [p for p in parameters if not p.requires_grad]
-    bound, versions = [(x, x.data) for x in (*parameters, *state.tensors)], [(x, x._version) for x in state.tensors]
-    guard = _FrozenWeights(frozen)
+    state = _Attributes(model)
+    bound = [(x, x.data) for x in (*model.parameters(), *state.tensors)]
+    versions = [(x, x._version) for x in state.tensors]
     try:
-        for x in (*(p for p in parameters if p.requires_grad), *state.tensors):
-            x.data = x.data.clone()
-        with torch.enable_grad(), checks.refusing_changes(model), guard if frozen else contextlib.nullcontext():
-            yield lambda: any(state.changes()) or bool(guard.saved) or any(x._version != n for x, n in versions)
+        for x, data in bound:  # frozen weights too, since there is no sure way to see a write coming
+            x.data = data.clone()
+        with torch.enable_grad(), checks.refusing_changes(model):
+            yield lambda: any(state.changes()) or any(x._version != version for x, version in versions)
     finally:
         for x, data in bound:
             x.data = data
-        for weight, values in guard.saved:
-            weight.copy_(values)
         for undo in list(state.changes()):
             undo()
 

@@ -86,8 +86,8 @@ def read(dataset: Any, who: str) -> Batch | None:
     if isinstance(first, Mapping):
         if len(first) < 2 or sum(key in first for key in _TARGETS) != 1:
             raise FedsketchError(f"{who} needs inputs and one of the columns {_TARGETS}, but has {tuple(first)}")
-        if not all(isinstance(item, Mapping) and item.keys() == first.keys() for item in items):
-            raise FedsketchError(f"the examples of {who} differ in their columns: give every one the same")
+        if not all(isinstance(item, Mapping) and list(item) == list(first) for item in items):
+            raise FedsketchError(f"the examples of {who} differ in their columns, or their order: give all the same")
         return {key: _stacked([item[key] for item in items], f"column {key!r} of {who}") for key in first}
     if not all(isinstance(item, tuple | list) and len(item) == len(first) > 1 for item in items):
         raise FedsketchError(f"each example of {who} must be (input, target), or a dict with a 'label'")

@@ -66,7 +66,7 @@ def epsilon_cell(group: Group) -> str:
 
 
 def heading(name: str) -> str:
-    """The setting `epsilon` is what was asked for. The column of that name is what was spent."""
+    """The setting `epsilon` is what was asked for. The column of that name is what holds."""
     return "target-epsilon" if name == "epsilon" else name
 
 

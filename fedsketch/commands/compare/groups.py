@@ -49,7 +49,8 @@ class Group:
     @property
     def epsilon(self) -> float | None:
         """The largest of the runs', which holds for each of them; None unless the guarantee holds."""
-        return max(run.summary.epsilon or 0.0 for run in self.runs) if self.guarantee == "holds" else None
+        epsilons = (run.summary.planned_epsilon or run.summary.epsilon or 0.0 for run in self.runs)
+        return max(epsilons) if self.guarantee == "holds" else None
 
     @property
     def metrics(self) -> list[str]:

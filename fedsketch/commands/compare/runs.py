@@ -26,6 +26,7 @@ class Summary(pydantic.BaseModel):
     metrics: dict[str, float | None]  # None stands for a value that was not finite
     guarantee: Literal["holds", "void", "none"]
     epsilon: _Amount | None
+    planned_epsilon: _Amount | None = None  # the one that holds if the run's results decided when it ended
     delta: _Amount | None
     unit: str
     noise_multiplier: _Amount
