@@ -156,6 +156,12 @@ STATES = {
     "key": (lambda: {0.0: True}, lambda s: next(iter(s)), lambda s, x: s.update({x: s.popitem()[1]})),
     "met twice": (lambda: [[[o := [0.0]]], o], lambda s: s[1][0], lambda s, x: s[1].insert(0, x)),
     "frozen, by NumPy": (lambda: nn.Parameter(torch.zeros(1), False), float, lambda s, x: np.asarray(s).fill(x)),
+    "frozen, in a list": (
+        lambda: [nn.Parameter(torch.zeros(1), False)],
+        lambda s: s[0].item(),
+        lambda s, x: s[0].data.fill_(x),
+    ),
+    "module in a list": (lambda: [nn.LayerNorm(1)], lambda s: s[0].bias.item(), lambda s, x: s[0].bias.data.fill_(x)),
     "list in a helper": (lambda: types.SimpleNamespace(x=[0.0]), lambda s: s.x[-1], lambda s, x: s.x.append(x)),
     "frozen": (lambda: nn.Parameter(torch.zeros(1), False), float, lambda s, x: s.data.__setitem__(0, x)),
     "frozen, as out": (lambda: nn.Parameter(torch.zeros(1), False), float, lambda s, x: torch.full([1], x, out=s.data)),
@@ -179,6 +185,13 @@ def test_no_state_is_carried_from_one_example_to_the_next(name):
     clipper.shape_for(examples(1))
     found.clear()
     assert clipper(examples(5)).norms.isfinite().all() and found == [0] * 5 and read(model.state) == 0
+
+
+def test_a_counter_in_an_integer_weight_keeps_examples_apart():
+    model = wired(around(lambda m, h: h * m.calls.data.add_(1).clone()))
+    model.calls = nn.Parameter(torch.tensor(10**6), requires_grad=False)
+    with pytest.warns(UserWarning, match="writes to its own weights"):
+        assert StrictClipper(model, cross_entropy, 1.0, 32).shape_for(examples(1)).width == 1
 
 
 def test_made_up_weights_stay_out_of_a_models_cache():

@@ -61,7 +61,7 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def _differ(a: Tensor, b: Tensor, tolerance: float, floor: float = 0.0) -> bool:
+def differ(a: Tensor, b: Tensor, tolerance: float, floor: float = 0.0) -> bool:
     """NaN differs from a number, so that one example's NaN is seen when it reaches another."""
     if a.shape != b.shape:
         return True
@@ -89,7 +89,7 @@ def refusing_changes(model: nn.Module) -> Iterator[None]:
         changed = [name for name, (p, version) in versions.items() if p._version != version]
         for (label, owner, name), original, copy in zip(slots, originals, copies, strict=True):
             now = owner[name]
-            if (now is None) != (copy is None) or (now is not None and copy is not None and _differ(now, copy, 0)):
+            if (now is None) != (copy is None) or (now is not None and copy is not None and differ(now, copy, 0)):
                 changed.append(label)
                 owner[name] = original
                 if original is not None and copy is not None:
@@ -122,14 +122,14 @@ def refuse_mixed_losses(model: nn.Module, loss_fn: LossFn, batch: Batch, device:
             return losses_of(model, loss_fn, mapped(examples, torch.clone)).detach()
 
     def is_random() -> bool:
-        return _differ(losses(take(batch, picks)), losses(take(batch, picks)), 1e-5)
+        return differ(losses(take(batch, picks)), losses(take(batch, picks)), 1e-5)
 
     random = is_random()
     with _evaluating(model) if random else contextlib.nullcontext():
         if random and is_random():
             raise Unbatchable("the loss is random even in eval mode, and cannot be checked")
         together, alone = losses(batch)[picks], torch.cat([losses(take(batch, [i])) for i in picks])
-        if not _differ(alone, together, *_tolerance_across_sizes(model, device)):
+        if not differ(alone, together, *_tolerance_across_sizes(model, device)):
             return
         place = _mixing_place(model, losses, batch, picks[int((together - alone).abs().nan_to_num(torch.inf).argmax())])
     raise FedsketchError(
@@ -166,7 +166,7 @@ def _mixing_place(model: nn.Module, run: Callable[[Batch], Tensor], batch: Batch
     together, alone = watch(batch, example), watch(take(batch, [example]), 0)
     for label, tensors in together.items():
         pairs = zip(tensors, alone.get(label, tensors), strict=True)
-        if [a is not None and b is not None and _differ(a, b, 0.01, 1e-6) for a, b in pairs] == [False, True]:
+        if [a is not None and b is not None and differ(a, b, 0.01, 1e-6) for a, b in pairs] == [False, True]:
             return label
     return "loss_fn"
 
@@ -205,7 +205,7 @@ def require_separate_examples(
         coarse = any(x.element_size() == 2 for _, x in seen)
         for (name, x), (_, y) in zip(seen, others, strict=True):
             # Inputs that are padded to the longest in the batch differ in shape; the loss speaks for those.
-            if x.shape == y.shape and _differ(x[kept], y[kept], 1e-2 if coarse else 1e-5):
+            if x.shape == y.shape and differ(x[kept], y[kept], 1e-2 if coarse else 1e-5):
                 raise Unbatchable(f"what reaches {name!r} depends on the rest of the batch")
         del copies, losses
     return tuple(recorder.trace), unproven

@@ -18,7 +18,7 @@ from fedsketch.clipping import checks
 
 _DEPTH = 3  # of attributes and items below a module
 _PLAIN = str | int | float | type | types.ModuleType | types.FunctionType | types.MethodType | None
-_NOT_STATE = _PLAIN | nn.Module | nn.Parameter | logging.Logger
+_NOT_STATE = _PLAIN | logging.Logger
 _UNSET = object()
 
 
@@ -39,14 +39,20 @@ class _Attributes:
         self._containers: list[tuple[Any, Any]] = []
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
         self._slots: list[tuple[Any, str, Any]] = []
-        seen, level = set(map(id, model.buffers())), list(model.modules())
+        self._seen = set(map(id, (*model.parameters(), *model.buffers())))
+        self._record_below(model)
+
+    def _record_below(self, model: nn.Module) -> None:
+        level: list[Any] = list(model.modules())
         for _ in range(_DEPTH + 1):  # level by level, so that each object is met at its least depth
             below: list[Any] = []
             for value in level:
-                if id(value) not in seen:
-                    seen.add(id(value))
+                if id(value) not in self._seen:
+                    self._seen.add(id(value))
                     below += self._record(value)
-            level = [x for x in below if not isinstance(x, _NOT_STATE)]
+            level = [x for x in below if not isinstance(x, _NOT_STATE) and id(x) not in self._seen]
+            for module in (x for x in level if isinstance(x, nn.Module)):  # not registered, as in a plain list
+                self._record_below(module)
 
     def _record(self, value: Any) -> Iterable[Any]:
         """Returns what lies directly in it."""
@@ -90,12 +96,17 @@ def restored(model: nn.Module) -> Iterator[Callable[[], bool]]:
     """
     state = _Attributes(model)
     bound = [(x, x.data) for x in (*model.parameters(), *state.tensors)]
-    versions = [(x, x._version) for x in state.tensors]
+    loose = [(x, x._version, x.data) for x in state.tensors]
     try:
         for x, data in bound:  # frozen weights too, since there is no sure way to see a write coming
             x.data = data.clone()
         with torch.enable_grad(), checks.refusing_changes(model):
-            yield lambda: any(state.changes()) or any(x._version != version for x, version in versions)
+            yield (
+                lambda: (
+                    any(state.changes())
+                    or any(x._version != version or checks.differ(x.data, data, 0) for x, version, data in loose)
+                )
+            )
     finally:
         for x, data in bound:
             x.data = data

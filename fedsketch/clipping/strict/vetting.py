@@ -118,7 +118,7 @@ def _kernels_that_agree(
 def _trace(passes: Passes, batch: Batch, sketch: FactoredSketch) -> Tracer:
     """The model's kernels are traced one by one. Of ours, which may work in pieces, only the results count."""
     model, tensors = passes.model, tensors_of(batch)
-    tracer = Tracer(tensors, (x for x in (*model.parameters(), *model.buffers()) if x.is_floating_point()))
+    tracer = Tracer(tensors, (*model.parameters(), *(x for x in model.buffers() if x.is_floating_point())))
 
     def watched_loss(model: nn.Module, batch: Batch) -> Tensor:
         with Exports(tracer):
