@@ -7,9 +7,8 @@ ARGS ?=
 run: .venv/package
 	$(BIN)/fedsketch run $(ARGS)
 
-# Three workers suit two cores, since the engines' tests mostly wait.
 test: .venv/tools
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: .venv/tools
 	$(BIN)/ruff check .
