@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from fedsketch.clipping.batches import Batch
 from fedsketch.commands.rehearsal import rehearse
 from fedsketch.engines.hub import Done, Hub
+from fedsketch.engines.local import LocalLink
 from fedsketch.engines.node import Node
 from fedsketch.errors import FedsketchError
 from fedsketch.privacy.ledger import Ledger, Terms
@@ -42,18 +43,16 @@ class Record:
     unpaid: int = 0  # rounds that a node answered and its ledger does not show
 
 
-class _Link:
+class _Link(LocalLink):
     """Carries letters in this process, and notes the replies and each client's table before its noise."""
 
     def __init__(self, nodes: Sequence[Node], record: Record) -> None:
-        self._nodes, self._record, self._letters = nodes, record, dict[int, list[bytes]]()
+        super().__init__([])
+        self._nodes, self._record = nodes, record
         self.tables: list[Tensor] = []
 
     def nodes(self) -> range:
         return range(len(self._nodes))
-
-    def send(self, node: int, letter: list[bytes]) -> None:
-        self._letters[node] = letter
 
     def poll(self) -> Iterator[tuple[int, bytes | Done]]:
         for number in list(self._letters):
