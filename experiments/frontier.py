@@ -21,12 +21,12 @@ import torch
 from experiments.common import Row, machine, parser_for, write_csv
 from experiments.frontier_plot import plot
 from fedsketch import Task, load_task
-from fedsketch.engines.hub import Hub
+from fedsketch.config.preparation import prepare
 from fedsketch.engines.local import link_for
-from fedsketch.engines.preparation import prepare
 from fedsketch.errors import Diverged
-from fedsketch.protocol.scoring import mean_scores
-from fedsketch.protocol.settings import parse
+from fedsketch.federation.hub import Hub
+from fedsketch.problem.scoring import mean_scores
+from fedsketch.settings import parse
 
 Settings = dict[str, Any]
 PARTITIONS = {"IID": "iid", "2 classes a client": "classes"}
@@ -108,7 +108,7 @@ class Runs:
     def _train(self, settings: Settings) -> Row:
         job, tested = self._prepare(settings)
         hub, sent, model = Hub(job.server, link_for(job)), 0.0, job.server.replica.model
-        hub.muster(everyone=True)
+        hub.wait_for_quorum(everyone=True)
         try:
             for _ in range(settings["rounds"]):
                 outcome = hub.play_round()

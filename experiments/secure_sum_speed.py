@@ -10,11 +10,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fedsketch.privacy.secure_sum import Member, Summer, Terms, sharing
+from fedsketch.privacy.secure_sum import Member, SecureSumServer, Terms, sharing
 
 
 def whole_round(terms: Terms, values: Tensor) -> Tensor:
-    summer, total = Summer(terms), None
+    summer, total = SecureSumServer(terms), None
     members = {client: Member(terms, client, {}) for client in terms.members}
     while total is None:
         for client in summer.awaited:

@@ -11,11 +11,11 @@ from pathlib import Path
 import torch
 
 from experiments.common import machine, parser_for, race, write_csv
-from fedsketch.engines.hub import Hub
+from fedsketch.config.preparation import Job, prepare
 from fedsketch.engines.local import LocalLink, link_for
-from fedsketch.engines.preparation import Job, prepare
-from fedsketch.protocol.client import Clients
-from fedsketch.protocol.settings import parse
+from fedsketch.federation.clients import Clients
+from fedsketch.federation.hub import Hub
+from fedsketch.settings import parse
 
 
 def _as_node(job: Job) -> LocalLink:
@@ -31,7 +31,7 @@ def _as_if_trusted(job: Job) -> LocalLink:
 def _rounds(connect: Callable[[Job], LocalLink], **values: object) -> Callable[[], object]:
     job = prepare(parse({"task": "fashion-mnist", **values}), "local")
     hub = Hub(job.server, connect(job))
-    hub.muster(everyone=True)
+    hub.wait_for_quorum(everyone=True)
     return hub.play_round
 
 

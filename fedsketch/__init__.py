@@ -7,7 +7,7 @@ from fedsketch.errors import FedsketchError
 
 if TYPE_CHECKING:
     from fedsketch.clipping import Clipper, register_rule, replace_batch_norm
-    from fedsketch.protocol.task import Task
+    from fedsketch.problem.task import Task
     from fedsketch.tasks import named_task as load_task
     from fedsketch.training import train
 
@@ -20,7 +20,7 @@ def __getattr__(name: str) -> Any:
     if name == "sketch":
         return import_module("fedsketch.sketch")
     if name == "Task":
-        return import_module("fedsketch.protocol.task").Task
+        return import_module("fedsketch.problem.task").Task
     if name == "load_task":
         return import_module("fedsketch.tasks").named_task
     if name == "train":

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from fedsketch import __version__
 from fedsketch.errors import FedsketchError
-from fedsketch.protocol.settings import Settings, choices, is_switch, parse, read_file, spelled, unknown_setting
+from fedsketch.settings import Settings, choices, flag_name, is_switch, parse, read_file, unknown_setting
 
 _OF_EVALUATE = ("task", "test_data", "data_dir", "device")
 
@@ -22,7 +22,7 @@ class Parser(argparse.ArgumentParser):
 def add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", help="a TOML file of these settings; flags override it")
     for name, field in Settings.model_fields.items():
-        flag, text = f"--{spelled(name)}", str(field.description)
+        flag, text = f"--{flag_name(name)}", str(field.description)
         if is_switch(name):
             parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
         else:
@@ -110,7 +110,7 @@ def _parser() -> Parser:
     evaluate = command("evaluate", "score a finished run's model on a test set")
     evaluate.add_argument("run", type=Path, metavar="RUN", help="the run's folder")
     for name in _OF_EVALUATE:
-        evaluate.add_argument(f"--{spelled(name)}", help=Settings.model_fields[name].description)
+        evaluate.add_argument(f"--{flag_name(name)}", help=Settings.model_fields[name].description)
 
     compare = command("compare", "show how finished runs differ in settings and results, with means over seeds")
     compare.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a run's folder, or one that holds runs")

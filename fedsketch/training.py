@@ -14,14 +14,14 @@ from torch import nn
 from fedsketch.clipping.model import require_module
 from fedsketch.engines import local
 from fedsketch.errors import FedsketchError
-from fedsketch.protocol.checkpoints import JOURNAL
-from fedsketch.protocol.metrics import Metric
-from fedsketch.protocol.outputs import OutputFn
-from fedsketch.protocol.scorer import with_metrics
-from fedsketch.protocol.settings import OF_NAMED_TASKS, Settings, parse, spelled
-from fedsketch.protocol.task import Task
+from fedsketch.federation.checkpoints import JOURNAL
+from fedsketch.problem.metrics import Metric
+from fedsketch.problem.outputs import OutputFn
+from fedsketch.problem.scorer import with_metrics
+from fedsketch.problem.task import Task
 from fedsketch.reports import folder
 from fedsketch.reports.history import OnRound
+from fedsketch.settings import OF_NAMED_TASKS, Settings, flag_name, parse
 
 # For each module that `train` has changed: the run's folder, and a fingerprint of the weights that it left.
 _TRAINED: weakref.WeakKeyDictionary[nn.Module, tuple[Path, list[float]]] = weakref.WeakKeyDictionary()
@@ -53,7 +53,7 @@ def train(
     """
     parsed = parse(settings)
     if idle := [name for name in OF_NAMED_TASKS if name in parsed.model_fields_set]:
-        raise FedsketchError(f"train runs your own objects in this process, so it takes no {spelled(idle[0])}")
+        raise FedsketchError(f"train runs your own objects in this process, so it takes no {flag_name(idle[0])}")
     if on_round is not None and not callable(on_round):
         raise FedsketchError(f"on_round must be a function of one dict, not a {type(on_round).__name__}")
     if isinstance(model, Task):

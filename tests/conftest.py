@@ -24,7 +24,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
 
 if importlib.util.find_spec("flwr") is None:  # `make gpu` does without it, and these hold no GPU test
-    collect_ignore = ["release", "test_flower.py", "test_launcher.py", "test_scale.py"]
+    collect_ignore = ["release", "engines/test_flower.py", "engines/test_launcher.py", "experiments/test_scale.py"]
 
 
 def pytest_collection_modifyitems(items):

@@ -12,12 +12,12 @@ from torch import nn
 
 from fedsketch import cli
 from fedsketch.cli import main
+from fedsketch.federation import wire
 from fedsketch.methods import METHODS
-from fedsketch.protocol import wire
-from fedsketch.protocol.settings import Settings, choices, parse, read_file, spelled
+from fedsketch.settings import Settings, choices, flag_name, parse, read_file
 from fedsketch.tasks import load_task, models
 from tests.clinics import write_table
-from tests.federation import federation, transcript
+from tests.wiring import federation, transcript
 
 
 @pytest.fixture(autouse=True)
@@ -283,7 +283,7 @@ def test_a_bad_file_is_explained(text, words, capsys):
 
 
 def test_flower_and_the_manual_list_every_setting():
-    root, names = Path(__file__).parents[1], set(map(spelled, Settings.model_fields))
+    root, names = Path(__file__).parents[1], set(map(flag_name, Settings.model_fields))
     declared = tomllib.loads((root / "pyproject.toml").read_text())["tool"]["flwr"]["app"]["config"]
     assert declared.keys() == names - {"engine", "ledger"}
     manual = (root / "docs" / "settings.md").read_text()

@@ -13,12 +13,12 @@ from torch.utils.data import TensorDataset
 
 from fedsketch import FedsketchError, train
 from fedsketch.engines.node import Node
+from fedsketch.federation import checkpoints
 from fedsketch.privacy import accounting
-from fedsketch.protocol import checkpoints
-from fedsketch.protocol.settings import parse
 from fedsketch.reports import summary as summaries
 from fedsketch.reports.statement import rounded_up
-from tests.federation import federation_on, toy_task
+from fedsketch.settings import parse
+from tests.wiring import federation_on, toy_task
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:tests")
 RUN = {"rounds": 6, "eval_every": 2, "compression": 2, "device": "cpu", "quiet": True}

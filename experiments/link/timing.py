@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from experiments.link.network import TCP_ONLY, Star
-from fedsketch.protocol import checkpoints
+from fedsketch.federation import checkpoints
 
 _FEWEST_ROUNDS = 3
 _PATIENCE = 600  # seconds for a round

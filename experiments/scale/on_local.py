@@ -10,8 +10,8 @@ from experiments.events import scalars
 from experiments.scale import job
 from fedsketch import Task, __version__
 from fedsketch.engines import local
-from fedsketch.protocol.settings import Settings
 from fedsketch.reports import folder as run_folder
+from fedsketch.settings import Settings
 from fedsketch.tasks.classification import cross_entropy, score
 
 

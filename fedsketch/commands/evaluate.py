@@ -8,10 +8,10 @@ import safetensors
 import safetensors.torch
 
 from fedsketch.errors import FedsketchError
-from fedsketch.protocol.replica import pick_device
-from fedsketch.protocol.scoring import mean_scores
-from fedsketch.protocol.settings import OWN_FILES, parse, read_file
+from fedsketch.federation.replica import pick_device
+from fedsketch.problem.scoring import mean_scores
 from fedsketch.reports.folder import MODEL, SETTINGS
+from fedsketch.settings import OWN_FILES, parse, read_file
 from fedsketch.tasks import schemas
 from fedsketch.tasks.registry import WITH_SCHEMA, load_task, without_clients
 

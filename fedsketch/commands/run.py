@@ -2,7 +2,7 @@
 
 import importlib
 
-from fedsketch.protocol.settings import Settings
+from fedsketch.settings import Settings
 
 _ENGINES = {"local": "local", "flower": "flower.launcher", "mpi": "mpi"}
 

@@ -8,14 +8,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from fedsketch.config.preparation import Job
 from fedsketch.engines.health import Baseline, DivergenceGuard, LearningCheck
-from fedsketch.engines.hub import Hub, Link
-from fedsketch.engines.preparation import Job
 from fedsketch.errors import Diverged, FedsketchError
-from fedsketch.protocol import checkpoints
-from fedsketch.protocol.evidence import Tally
-from fedsketch.protocol.scoring import for_loss_alone
-from fedsketch.protocol.server import Outcome
+from fedsketch.federation import checkpoints
+from fedsketch.federation.evidence import Tally
+from fedsketch.federation.hub import Hub, Link
+from fedsketch.federation.server import Outcome
+from fedsketch.problem.scoring import for_loss_alone
 from fedsketch.reports import folder
 from fedsketch.reports.history import OnRound
 
@@ -75,7 +75,7 @@ class _Run:
             self._guard.begin()
         while replica.round < last and not stop.is_set():
             try:
-                self._hub.muster()
+                self._hub.wait_for_quorum()
             except FedsketchError as error:
                 self.checkpoint()
                 raise FedsketchError(f"{error}. {self.how_to_go_on}") from None
@@ -164,7 +164,7 @@ def drive(
     try:
         with contextlib.ExitStack() as stack:
             if not job.resumes:
-                hub.muster(everyone=True)  # a client's refusal leaves no folder behind
+                hub.wait_for_quorum(everyone=True)  # a client's refusal leaves no folder behind
                 out.mkdir(parents=True, exist_ok=True)
             stack.enter_context(checkpoints.locked(out))
             if not job.resumes:
@@ -176,7 +176,7 @@ def drive(
             if job.resumes:
                 if not quiet:
                     _say_where_it_stands(job)
-                hub.muster(everyone=True)
+                hub.wait_for_quorum(everyone=True)
             run, stop = _Run(job, hub, baseline, totals, on_round, quiet), stack.enter_context(_stop_requests())
             try:
                 with contextlib.closing(run.report):

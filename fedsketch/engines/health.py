@@ -12,12 +12,12 @@ from torch import Tensor
 
 from fedsketch.clipping.batches import mapped, size_of
 from fedsketch.errors import Diverged, FedsketchError
+from fedsketch.federation.evidence import Evidence, Tally
+from fedsketch.federation.replica import Replica, learning_rate
+from fedsketch.federation.server import Server
 from fedsketch.methods.base import Tensors
-from fedsketch.protocol.evidence import Evidence, Tally
-from fedsketch.protocol.replica import Replica, learning_rate
-from fedsketch.protocol.scoring import mean_scores
-from fedsketch.protocol.server import Server
-from fedsketch.protocol.task import Task
+from fedsketch.problem.scoring import mean_scores
+from fedsketch.problem.task import Task
 
 _TEST_ROWS = 256
 _MOST_LR = 1e30  # torch refuses a factor near the end of float32's range

@@ -3,16 +3,16 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 
+from fedsketch.config.preparation import Job, prepare
 from fedsketch.engines.driver import drive
-from fedsketch.engines.hub import Done
-from fedsketch.engines.preparation import Job, prepare
 from fedsketch.errors import FedsketchError
-from fedsketch.protocol.client import Clients
-from fedsketch.protocol.settings import Settings
-from fedsketch.protocol.tables import Redacted
-from fedsketch.protocol.task import Task
+from fedsketch.federation.clients import Clients
+from fedsketch.federation.hub import Done
+from fedsketch.federation.tables import Redacted
+from fedsketch.problem.task import Task
 from fedsketch.reports import folder
 from fedsketch.reports.history import OnRound
+from fedsketch.settings import Settings
 
 
 class LocalLink:

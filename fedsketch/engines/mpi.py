@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
+from fedsketch.config.preparation import Job, prepare
 from fedsketch.engines.driver import drive
-from fedsketch.engines.hub import Done, wait_until
 from fedsketch.engines.node import Node
-from fedsketch.engines.preparation import Job, prepare
 from fedsketch.errors import FedsketchError
-from fedsketch.protocol.settings import OWN_FILES, Settings
+from fedsketch.federation.hub import Done, wait_until
+from fedsketch.settings import OWN_FILES, Settings
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm

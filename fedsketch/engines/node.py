@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 
 from fedsketch.errors import FedsketchError
-from fedsketch.protocol import wire
-from fedsketch.protocol.client import LOST, Clients, hello
-from fedsketch.protocol.replica import pick_device
-from fedsketch.protocol.settings import Settings
-from fedsketch.protocol.setup import Setup
-from fedsketch.protocol.tables import discreetly
-from fedsketch.protocol.task import Task
-from fedsketch.protocol.wire import Kind, Message
+from fedsketch.federation import wire
+from fedsketch.federation.clients import LOST, Clients, hello
+from fedsketch.federation.replica import pick_device
+from fedsketch.federation.setup import Setup
+from fedsketch.federation.tables import redact_errors
+from fedsketch.federation.wire import Kind, Message
+from fedsketch.problem.task import Task
+from fedsketch.settings import Settings
 from fedsketch.tasks import schemas
 from fedsketch.tasks.registry import WITH_SCHEMA, load_task, without_clients
 
@@ -44,7 +44,7 @@ def _require_own_schema(asked: Settings, own: Settings, files: dict[str, bytes])
     if own.schema_file is None:
         raise FedsketchError(f"a node with task {asked.task} must name the schema that its operator accepts")
     chosen = {name: getattr(own, name) for name in ("schema_file", "label", "client_column")}
-    with discreetly("reading the node's schema"):
+    with redact_errors("reading the node's schema"):
         if own.schema_file.suffix.lower() != ".toml":
             schemas.require_apart(own.schema_file, own.data_dir)
         accepted = load_task(without_clients(asked).model_copy(update={"test_data": None, **chosen})).files
@@ -93,7 +93,7 @@ class Node:
         settings = settings.model_copy(update={"ledger": None if self._trusting else self._own.ledger})
         if asked.task in WITH_SCHEMA and not self._trusting:
             _require_own_schema(asked, self._own, files)
-        with discreetly(f"loading the task on node {self._place[0]}"):
+        with redact_errors(f"loading the task on node {self._place[0]}"):
             # Left to the server's count, two nodes could each take a folder of all the clients for their own.
             return load_task(settings, files, self._place, self._trusting or self._own.clients is not None)
 

@@ -4,7 +4,7 @@ Claim: if each unit moves the sum of the tables by at most `clip_norm`, the nois
 (epsilon, delta)-DP for adding or removing one unit. In each step a unit lives on one client and joins independently
 at `sample_rate`, so a step is the Poisson-sampled Gaussian mechanism, and all that follows it is post-processing.
 Where the sample is no secret, it is the plain Gaussian mechanism, in the steps that the unit joins. docs/privacy.md
-has the proofs, and tests/test_privacy.py measures each premise.
+has the proofs, and tests/privacy/test_privacy.py measures each premise.
 """
 
 import math
@@ -126,7 +126,7 @@ class Plan:
             return cohorts.schedule(self.cohort_seed, self.clients, self.sample_rate, self.rounds)
         return cohorts.in_turns(self.clients, self.cycle or 1, self.rounds)
 
-    def fewest(self, members: int) -> int:
+    def min_clients(self, members: int) -> int:
         return quorum_of(members, self.quorum)
 
     # The noise
@@ -136,13 +136,15 @@ class Plan:
 
         Nodes that hold a quorum can unmask any client. Its own share is then all that is left.
         """
-        if (honest := self.fewest(members) - self.colluders) < 1:
-            raise FedsketchError(f"a quorum of {self.fewest(members)} may be all colluders, and so add no secret noise")
+        if (honest := self.min_clients(members) - self.colluders) < 1:
+            raise FedsketchError(
+                f"a quorum of {self.min_clients(members)} may be all colluders, and so add no secret noise"
+            )
         if nodes is None or nodes >= self.clients:
             return honest
         held = _held_by_colluders(self, nodes)
         size = min(held, key=lambda size: abs(size - members))  # a forecast may ask about a size that no cohort has
-        return max(1, min(honest, self.fewest(members) - held[size]))
+        return max(1, min(honest, self.min_clients(members) - held[size]))
 
     def own_multiplier(self, members: int) -> float:
         """The noise that one member adds. Without the colluders', the shares of a quorum make up the whole."""
@@ -154,7 +156,7 @@ class Plan:
         """By how much shares that are sized for colluding clients must grow for colluding nodes, in the worst round."""
         if self.noise != "shared" or nodes is None:
             return 1.0
-        sizes = (size for size in _held_by_colluders(self, nodes) if self.fewest(size) > self.colluders)
+        sizes = (size for size in _held_by_colluders(self, nodes) if self.min_clients(size) > self.colluders)
         return math.sqrt(max((self._secret_shares(n, None) / self._secret_shares(n, nodes) for n in sizes), default=1))
 
     def total_multiplier(self, members: int, present: int) -> float:

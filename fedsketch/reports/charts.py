@@ -5,7 +5,7 @@ from pathlib import Path
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
-from fedsketch.protocol.settings import Settings
+from fedsketch.settings import Settings
 
 _LAYOUT = {
     "Result": {"Accuracy": ["test/accuracy"], "Loss": ["test/loss"], "Epsilon spent": ["privacy/.*epsilon"]},

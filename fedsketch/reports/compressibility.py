@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
 from fedsketch.clipping.batches import mapped, size_of, take
+from fedsketch.federation.server import Server
 from fedsketch.methods.base import flatten
-from fedsketch.protocol.server import Server
-from fedsketch.protocol.task import Task
+from fedsketch.problem.task import Task
 
 FOLDER = "not-private"
 WARNING = (

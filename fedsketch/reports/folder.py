@@ -12,8 +12,8 @@ import safetensors.torch
 from torch import nn
 
 from fedsketch.errors import FedsketchError
-from fedsketch.protocol.checkpoints import JOURNAL, write_whole
-from fedsketch.protocol.settings import Settings
+from fedsketch.federation.checkpoints import JOURNAL, write_whole
+from fedsketch.settings import Settings
 
 SETTINGS, MODEL, SUMMARY = "settings.toml", "model.safetensors", "summary.json"
 

@@ -12,9 +12,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from fedsketch.protocol.scoring import mean_scores
-from fedsketch.protocol.server import Outcome, Server
-from fedsketch.protocol.task import Task
+from fedsketch.federation.server import Outcome, Server
+from fedsketch.problem.scoring import mean_scores
+from fedsketch.problem.task import Task
 from fedsketch.reports import compressibility, folder, history, summary
 from fedsketch.reports.charts import Charts
 from fedsketch.reports.statement import rounded_up

@@ -5,7 +5,7 @@ import math
 from fedsketch import __version__
 from fedsketch.privacy import accounting
 from fedsketch.privacy.plan import Plan
-from fedsketch.protocol.task import Task
+from fedsketch.problem.task import Task
 
 
 def _rounded_down(multiplier: float) -> str:

@@ -7,13 +7,13 @@ from typing import Any
 from tqdm import tqdm
 
 from fedsketch import __version__
+from fedsketch.federation.server import Server
 from fedsketch.privacy.plan import Plan
-from fedsketch.protocol.server import Server
-from fedsketch.protocol.settings import PATHS, Settings, spelled
-from fedsketch.protocol.task import Task
+from fedsketch.problem.task import Task
 from fedsketch.reports import compressibility
 from fedsketch.reports.history import Record
 from fedsketch.reports.statement import privacy_statement
+from fedsketch.settings import PATHS, Settings, flag_name
 
 FORMAT = 1
 
@@ -56,7 +56,7 @@ def guarantee(plan: Plan) -> dict[str, Any]:
 
 def _published(settings: Settings) -> dict[str, Any]:
     """What settings.toml holds, with `_` for `-` and without paths: a summary is made to be passed on alone."""
-    paths = set(map(spelled, PATHS))
+    paths = set(map(flag_name, PATHS))
     values = {key.replace("-", "_"): value for key, value in settings.as_stored().items() if key not in paths}
     if settings.model and "/" in settings.model and Path(settings.model).expanduser().is_dir():
         values["model"] = Path(settings.model).name

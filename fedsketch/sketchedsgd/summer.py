@@ -11,7 +11,7 @@ from fedsketch.methods import METHODS, Options
 from fedsketch.methods.base import Tensors
 from fedsketch.methods.mask import whole_names
 from fedsketch.methods.memory import Memory
-from fedsketch.protocol.quantising import dequantise, quantise
+from fedsketch.sketch.quantising import dequantise, quantise
 from fedsketch.sketchedsgd.choice import choose, count, method_name
 from fedsketch.sketchedsgd.optimizer import wrapper_of
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fedsketch.protocol.task import Task
+from fedsketch.problem.task import Task
 from fedsketch.tasks import cifar10, digits, fashion_mnist, mnist, models, scatter
 from fedsketch.tasks.partitions import partition
 from fedsketch.tasks.request import DEFAULT_CLIENTS, Request

@@ -12,7 +12,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from fedsketch.errors import FedsketchError
-from fedsketch.protocol.task import Task
+from fedsketch.problem.task import Task
 from fedsketch.tasks import networks, schemas
 from fedsketch.tasks.classification import cross_entropy, score
 from fedsketch.tasks.folders import Roster, by_name, entries, files_in, key

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsketch.errors import FedsketchError
-from fedsketch.protocol.task import Task
+from fedsketch.problem.task import Task
 from fedsketch.tasks.request import DEFAULT_CLIENTS, Request
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedsketch.errors import FedsketchError
-from fedsketch.protocol.settings import Settings
+from fedsketch.settings import Settings
 from fedsketch.tasks.imported import function
 from fedsketch.tasks.request import DEFAULT_CLIENTS, optional
 

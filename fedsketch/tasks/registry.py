@@ -5,8 +5,8 @@ from importlib import import_module
 from typing import Any
 
 from fedsketch.errors import FedsketchError
-from fedsketch.protocol.settings import Settings, parse, spelled
-from fedsketch.protocol.task import Task
+from fedsketch.problem.task import Task
+from fedsketch.settings import Settings, flag_name, parse
 from fedsketch.tasks.classification import DATA_SETS
 from fedsketch.tasks.request import Request
 
@@ -34,7 +34,7 @@ def load_task(
     module, takes = _LOADERS.get(settings.task, ("imported", ()))
     for name in _OPTIONAL:
         if name not in takes and getattr(settings, name) != Settings.model_fields[name].default:
-            raise FedsketchError(f"{spelled(name)} has no effect on task {settings.task}")
+            raise FedsketchError(f"{flag_name(name)} has no effect on task {settings.task}")
     return import_module(f"fedsketch.tasks.{module}").load(Request(settings, files, node, may_hold_all))
 
 

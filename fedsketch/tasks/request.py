@@ -6,7 +6,7 @@ from importlib import import_module
 from types import ModuleType
 
 from fedsketch.errors import FedsketchError
-from fedsketch.protocol.settings import Settings
+from fedsketch.settings import Settings
 
 DEFAULT_CLIENTS = 8
 

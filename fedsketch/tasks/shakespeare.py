@@ -6,7 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from fedsketch.errors import FedsketchError
-from fedsketch.protocol.task import Task
+from fedsketch.problem.task import Task
 from fedsketch.tasks import download, language
 from fedsketch.tasks.folders import key, read_text
 from fedsketch.tasks.request import Request

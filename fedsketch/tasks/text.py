@@ -4,7 +4,7 @@ import unicodedata
 from pathlib import Path
 
 from fedsketch.errors import FedsketchError
-from fedsketch.protocol.task import Task
+from fedsketch.problem.task import Task
 from fedsketch.tasks import language, schemas
 from fedsketch.tasks.folders import Roster, by_name, entries, files_in, read_text
 from fedsketch.tasks.request import Request

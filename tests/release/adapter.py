@@ -5,9 +5,9 @@ from unittest import mock
 
 from fedsketch.cli import main
 from fedsketch.engines.node import Node
-from fedsketch.protocol import wire
-from fedsketch.protocol.client import Clients
-from fedsketch.protocol.settings import parse
+from fedsketch.federation import wire
+from fedsketch.federation.clients import Clients
+from fedsketch.settings import parse
 
 
 def command(words):

@@ -8,7 +8,7 @@ own random draws, bit for bit:
 - Norms, scales and the sum are float64, and come after all that can cancel (`exact`).
 - An example on which the model fails adds zero, and nothing is raised.
 
-docs/privacy.md has the argument, and tests/test_hostile_server.py attacks it.
+docs/privacy.md has the argument, and tests/privacy/test_hostile_server.py attacks it.
 """
 
 import logging

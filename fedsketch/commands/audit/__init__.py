@@ -14,11 +14,11 @@ from fedsketch.commands.audit.neighbours import Probe, probes
 from fedsketch.commands.audit.own_loop import padding_probe
 from fedsketch.commands.audit.scaling import differences, scaled_down
 from fedsketch.commands.audit.trials import ATTACKS, Observer, Trials
-from fedsketch.commands.rehearsal import rehearse
+from fedsketch.commands.dry_run import dry_run
 from fedsketch.errors import FedsketchError
 from fedsketch.privacy.plan import Plan
-from fedsketch.protocol.settings import Settings
 from fedsketch.reports.statement import rounded_up
+from fedsketch.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def _probe(settings: Settings, has_ledger: bool) -> list[Probe]:
 def main(settings: Settings, trials: int, confidence: float, most_rounds: int) -> int:
     if not settings.privacy or settings.repeatable_noise:
         raise FedsketchError("a run with --no-privacy or --repeatable-noise claims nothing, so it cannot be audited")
-    asked = rehearse(settings)
+    asked = dry_run(settings)
     job, canary = scaled_down(asked, most_rounds)
     plan, changes = job.server.setup.plan, differences(asked.server.setup.settings, job.server.setup.settings)
     _say(

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from fedsketch.clipping.batches import Batch
+from fedsketch.federation.replica import Replica
 from fedsketch.methods.base import Tensors, flatten
-from fedsketch.protocol.replica import Replica
-from fedsketch.protocol.settings import Settings
-from fedsketch.protocol.task import Task
+from fedsketch.problem.task import Task
+from fedsketch.settings import Settings
 from fedsketch.sketch.factored import FactoredSketch
 
 _HUGE = 1e4  # clip norms

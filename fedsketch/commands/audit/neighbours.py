@@ -15,7 +15,7 @@ from fedsketch.clipping.batches import Batch, take
 from fedsketch.commands.audit import sites
 from fedsketch.commands.audit.sites import CLASSES, HIDDEN, INPUTS, Record
 from fedsketch.privacy.plan import LEAST_CLIP_NORM
-from fedsketch.protocol.settings import Settings
+from fedsketch.settings import Settings
 
 _ROUNDING = 1e-3  # of the clip norm, which float32 sums may add where the server is trusted
 _BACKGROUNDS = {0: None, 1: None, 2: 2, 7: None, 32: 4, 288: None}  # sizes at which passes change, and a microbatch

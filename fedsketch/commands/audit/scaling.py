@@ -1,10 +1,10 @@
 """From the user's run to one with the same guarantee that takes milliseconds."""
 
 from fedsketch.commands.audit.canary import Canary
-from fedsketch.commands.rehearsal import rehearse
-from fedsketch.engines.preparation import Job
+from fedsketch.commands.dry_run import dry_run
+from fedsketch.config.preparation import Job
 from fedsketch.errors import FedsketchError
-from fedsketch.protocol.settings import Settings, spelled
+from fedsketch.settings import Settings, flag_name
 
 _MEMBERS = 4  # of a cohort, unless the quorum and the colluders need more
 _LOCAL_STEPS = 4
@@ -29,7 +29,7 @@ def scaled_down(job: Job, most_rounds: int) -> tuple[Job, Canary]:
             sizes = {"clients": round(members / setup.plan.sample_rate), "clients_per_round": members}
         try:
             task = canary.task(job.task.train_size, sizes["clients"], None)
-            return rehearse(asked.model_copy(update=changes | sizes), task), canary
+            return dry_run(asked.model_copy(update=changes | sizes), task), canary
         except FedsketchError:
             if members == setup.members:
                 raise
@@ -38,4 +38,4 @@ def scaled_down(job: Job, most_rounds: int) -> tuple[Job, Canary]:
 
 def differences(asked: Settings, audited: Settings) -> list[str]:
     pairs = {name: (getattr(asked, name), getattr(audited, name)) for name in _SHOWN}
-    return [f"{spelled(name)} {was} to {now or 'unset'}" for name, (was, now) in pairs.items() if was != now]
+    return [f"{flag_name(name)} {was} to {now or 'unset'}" for name, (was, now) in pairs.items() if was != now]

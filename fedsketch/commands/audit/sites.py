@@ -12,15 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedsketch.clipping.batches import Batch
-from fedsketch.commands.rehearsal import rehearse
-from fedsketch.engines.hub import Done, Hub
+from fedsketch.commands.dry_run import dry_run
 from fedsketch.engines.local import LocalLink
 from fedsketch.engines.node import Node
 from fedsketch.errors import FedsketchError
+from fedsketch.federation import wire
+from fedsketch.federation.hub import Done, Hub
 from fedsketch.privacy.ledger import Ledger, Terms
-from fedsketch.protocol import wire
-from fedsketch.protocol.settings import parse
-from fedsketch.protocol.task import Task
+from fedsketch.problem.task import Task
+from fedsketch.settings import parse
 
 INPUTS, HIDDEN, CLASSES = 8, 64, 4
 DECLARED = 1000  # examples; the batch is as large, so that neighbours' samples differ in nothing else
@@ -78,7 +78,7 @@ def play(
         train_size=DECLARED,
         clients=len(data),
     )
-    server, record = rehearse(parse(values), task).server, Record()
+    server, record = dry_run(parse(values), task).server, Record()
     plan = server.setup.plan
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder) / f"{number}.ledger" for number in range(nodes)] if ledgers else []
@@ -90,7 +90,7 @@ def play(
             server.replica.model.load_state_dict(model.state_dict())
             hub, link.tables = Hub(server, link), []  # a new hub sends every node the weights
             with contextlib.suppress(FedsketchError):  # a refusal is in the record
-                hub.muster(everyone=True)
+                hub.wait_for_quorum(everyone=True)
                 hub.play_round()
             answered += bool(link.tables)
             record.sums.append(sum(link.tables, torch.zeros(1)) / values["clip_norm"])

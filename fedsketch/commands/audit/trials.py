@@ -11,13 +11,13 @@ from torch import Tensor
 
 from fedsketch.commands.audit.canary import Aim, Canary, by_name, sends_whole_tables
 from fedsketch.errors import FedsketchError
+from fedsketch.federation import uploads, wire
+from fedsketch.federation.clients import Clients
+from fedsketch.federation.controller import Controller
+from fedsketch.federation.server import Server
+from fedsketch.federation.tables import Operator, Tables
 from fedsketch.methods.base import Tensors
-from fedsketch.protocol import uploads, wire
-from fedsketch.protocol.client import Clients
-from fedsketch.protocol.quantising import dequantise
-from fedsketch.protocol.server import Server
-from fedsketch.protocol.steering import Steering
-from fedsketch.protocol.tables import Operator, Tables
+from fedsketch.sketch.quantising import dequantise
 
 ATTACKS = ("projection", "differences", "clip norm")
 _WIDTH = 8  # of a strict pass, which holds the canary at most
@@ -31,7 +31,7 @@ class Observer:
     gaussian: bool  # whether it sees the accounted mechanism's output itself, but for rounding
 
 
-class _WatchedSteering(Steering):
+class _WatchedSteering(Controller):
     """Keeps the noisy sum, which the server hands to its steering."""
 
     def observe(self, total: Tensors, multiplier: float) -> dict[str, float]:
@@ -68,7 +68,7 @@ class Trials:
         if plan.has_cohorts and not plan.cohorts_are_secret:  # the claim is for the client drawn most often
             turns = Counter(client for round in range(plan.rounds) for client in plan.cohort(round))
             self._holder = max(turns, key=turns.__getitem__, default=0)
-        server.steering = self._steering = _WatchedSteering(replica)
+        server.controller = self._steering = _WatchedSteering(replica)
         self._worlds = []
         for holder in (None, self._holder):
             task = canary.task(train_size, plan.clients, holder)
@@ -125,7 +125,7 @@ class Trials:
         silent = set[int]()
         if plan.noise == "shared":
             cohort = sorted(plan.cohort(round), key=lambda client: client != self._holder)
-            silent = set(cohort[plan.fewest(len(cohort)) :])
+            silent = set(cohort[plan.min_clients(len(cohort)) :])
         while outcome is None:
             for reply in [reply for data in letter + server.calls(self._everyone) for reply in clients.handle(data)]:
                 sender = wire.decode(reply).client if silent or plan.noise == "worker" else None

@@ -8,7 +8,7 @@ from fedsketch.commands.compare.groups import Group, setting_names
 
 UNSET = "-"
 # A run stores its settings with the defaults filled in, and does not say which were given. These are the settings
-# whose default follows from others (tasks/defaults.py), with those others. There is no cycle, so leaving out all
+# whose default follows from others (config/defaults.py), with those others. There is no cycle, so leaving out all
 # that follow never makes two rows look alike. A setting that is missing here only costs a column.
 _SIZE = ("task", "model", "lora-rank", "data-dir", "label", "schema")
 _FOLLOWS_FROM = {

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedsketch.commands.compare.runs import Run
-from fedsketch.protocol.settings import OF_ONE_COMMAND, Settings, spelled
+from fedsketch.settings import OF_ONE_COMMAND, Settings, flag_name
 
 _NOT_OF_THE_EXPERIMENT = {
-    *map(spelled, OF_ONE_COMMAND), "seed", "device", "microbatch", "eval-every", "checkpoint-every", "timeout",
+    *map(flag_name, OF_ONE_COMMAND), "seed", "device", "microbatch", "eval-every", "checkpoint-every", "timeout",
     "compressibility",
 }  # fmt: skip
 _DOWNLOADED = ("digits", "mnist", "fashion-mnist", "cifar10")  # their data-dir is only where the files are kept
@@ -121,7 +121,7 @@ def _sort_key(value: Any) -> tuple[int, Any]:
 def setting_names(groups: Sequence[Group]) -> list[str]:
     """All that any of the groups has, in the order of the command's help."""
     present = dict.fromkeys(name for group in groups for name in group.settings)
-    return [name for name in dict.fromkeys([*map(spelled, Settings.model_fields), *present]) if name in present]
+    return [name for name in dict.fromkeys([*map(flag_name, Settings.model_fields), *present]) if name in present]
 
 
 def group_runs(runs: Sequence[Run]) -> list[Group]:

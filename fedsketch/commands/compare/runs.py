@@ -10,7 +10,7 @@ import pydantic
 from pydantic import Field
 
 from fedsketch.errors import FedsketchError
-from fedsketch.protocol.settings import Settings, read_file, spelled
+from fedsketch.settings import Settings, flag_name, read_file
 
 SETTINGS, SUMMARY, JOURNAL = "settings.toml", "summary.json", "journal"
 SUMMARY_FORMAT = 1
@@ -80,7 +80,7 @@ def _read_settings(path: Path) -> dict[str, Any]:
     for name, kind in kinds.items():
         if not isinstance(stored.get(name), int | float if kind is float else kind):
             raise FedsketchError(f"{SETTINGS} is damaged: it has no valid {name}")
-    defaults = {spelled(name): field.default for name, field in Settings.model_fields.items()}
+    defaults = {flag_name(name): field.default for name, field in Settings.model_fields.items()}
     return {
         name: value if isinstance(value, str | int | float) else str(value)  # so that it can be hashed
         for name, value in (defaults | stored).items()

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from fedsketch import __version__
+from fedsketch.commands.dry_run import dry_run
 from fedsketch.commands.plan.sketch_error import sketch_error
 from fedsketch.commands.plan.traffic import traffic
-from fedsketch.commands.rehearsal import rehearse
-from fedsketch.engines.preparation import Job
+from fedsketch.config.preparation import Job
 from fedsketch.errors import FedsketchError
+from fedsketch.federation.accounts import Accounts
 from fedsketch.privacy.plan import Plan
-from fedsketch.protocol.accounts import Accounts
-from fedsketch.protocol.settings import Settings
 from fedsketch.reports.statement import rounded_up
 from fedsketch.reports.summary import guarantee, size
+from fedsketch.settings import Settings
 
 FORMAT = 1
 
@@ -112,7 +112,7 @@ def _errors(plan: Plan, facts: dict[str, Any]) -> Iterator[str]:
 
 
 def main(settings: Settings, json: bool = False) -> int:
-    job = rehearse(settings)
+    job = dry_run(settings)
     plan, facts = job.server.setup.plan, forecast(job)
     ledger = facts["ledger"]
     lines = [

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from fedsketch.clipping.batches import Batch, mapped, size_of, take
-from fedsketch.clipping.cohort import LocalTraining
-from fedsketch.protocol.replica import Replica
-from fedsketch.protocol.steering import energies, error_factors
-from fedsketch.protocol.tables import Tables
-from fedsketch.protocol.task import Task
+from fedsketch.federation.controller import energies, error_factors
+from fedsketch.federation.replica import Replica
+from fedsketch.federation.tables import Tables
+from fedsketch.problem.task import Task
+from fedsketch.queries.local_training import LocalTraining
 from fedsketch.sketch.factored import FactoredSketch
 from fedsketch.tasks.registry import BUILT_IN
 

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import torch
 
 from fedsketch.errors import FedsketchError
+from fedsketch.federation import uploads
+from fedsketch.federation.replica import Replica
+from fedsketch.federation.server import Server
+from fedsketch.federation.wire import Kind, Message
 from fedsketch.methods import sparse
 from fedsketch.methods.base import Tensors
 from fedsketch.privacy.secure_sum import messages, packing, require_sound, sharing
 from fedsketch.privacy.secure_sum.keys import KEY
-from fedsketch.protocol import uploads
-from fedsketch.protocol.quantising import quantise
-from fedsketch.protocol.replica import Replica
-from fedsketch.protocol.server import Server
-from fedsketch.protocol.wire import Kind, Message
+from fedsketch.sketch.quantising import quantise
 
 _SIZED_BY_DATA = ("local-topk", "pkk")
 
@@ -54,7 +54,7 @@ def _cohort_sizes(replica: Replica) -> Counter[int]:
     sizes = Counter(len(plan.cohort(round)) for round in range(plan.rounds))
     for members in list(sizes):
         try:
-            require_sound(members, plan.fewest(members), plan.colluders)
+            require_sound(members, plan.min_clients(members), plan.colluders)
         except FedsketchError:
             del sizes[members]
     return sizes

@@ -16,9 +16,9 @@ from fedsketch.engines.flower.halves import client_task
 from fedsketch.engines.flower.records import unwrap, wrap
 from fedsketch.engines.node import Node
 from fedsketch.errors import FedsketchError
-from fedsketch.protocol import wire
-from fedsketch.protocol.objective import OutputFn
-from fedsketch.protocol.settings import Settings, parse
+from fedsketch.federation import wire
+from fedsketch.problem.objective import OutputFn
+from fedsketch.settings import Settings, parse
 
 # Simulated nodes have no config of their own, and one person starts them and the server.
 SIMULATION_VARIABLE, LEDGER_VARIABLE = "FEDSKETCH_SIMULATION", "FEDSKETCH_LEDGER"

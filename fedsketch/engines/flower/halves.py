@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from fedsketch.clipping.model import require_module
 from fedsketch.errors import FedsketchError
-from fedsketch.protocol.objective import OutputFn
-from fedsketch.protocol.settings import Settings
-from fedsketch.protocol.task import Task
+from fedsketch.problem.objective import OutputFn
+from fedsketch.problem.task import Task
+from fedsketch.settings import Settings
 
 _FROZEN = "frozen.safetensors"  # the round itself moves only the weights that train
 

@@ -19,15 +19,15 @@ import tomli_w
 import torch
 
 from fedsketch import __version__
+from fedsketch.config.preparation import prepare
 from fedsketch.engines.flower import janitor
 from fedsketch.engines.flower.client import LEDGER_VARIABLE, SIMULATION_VARIABLE
 from fedsketch.engines.flower.server import STOP_VARIABLE
-from fedsketch.engines.preparation import prepare
 from fedsketch.errors import FedsketchError
-from fedsketch.protocol.checkpoints import JOURNAL
-from fedsketch.protocol.notes import state_folder
-from fedsketch.protocol.settings import PATHS, Settings
+from fedsketch.federation.checkpoints import JOURNAL
+from fedsketch.federation.notes import state_folder
 from fedsketch.reports.folder import SUMMARY
+from fedsketch.settings import PATHS, Settings
 
 # By default Flower and Ray report usage, look for updates, install packages and listen on every interface.
 QUIET = {

@@ -8,8 +8,8 @@ from flwr.app import Message, MessageType
 from flwr.serverapp import Grid
 
 from fedsketch.engines.flower.records import unwrap, wrap
-from fedsketch.engines.hub import Done
 from fedsketch.errors import FedsketchError
+from fedsketch.federation.hub import Done
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5  # between requests to the SuperLink
 _LIFETIME, _SHORTEST_LIFE = 4, 600.0  # of a letter: in time-outs, and in seconds

@@ -8,12 +8,12 @@ from typing import Any
 from flwr.app import Context
 from flwr.serverapp import Grid
 
+from fedsketch.config.preparation import prepare
 from fedsketch.engines.driver import drive
 from fedsketch.engines.flower.client import LEDGER_VARIABLE
 from fedsketch.engines.flower.link import GridLink
-from fedsketch.engines.preparation import prepare
 from fedsketch.errors import FedsketchError
-from fedsketch.protocol.settings import Settings, parse
+from fedsketch.settings import Settings, parse
 
 STOP_VARIABLE = "FEDSKETCH_STOP"  # names a file whose appearance stops the run: no signal reaches a ServerApp's thread
 

@@ -12,14 +12,14 @@ from flwr.serverapp.strategy import Result, Strategy
 from torch import nn
 
 from fedsketch.clipping.model import require_module
+from fedsketch.config.preparation import prepare
 from fedsketch.engines.driver import drive
 from fedsketch.engines.flower.halves import server_task
 from fedsketch.engines.flower.link import GridLink
 from fedsketch.engines.flower.server import server_settings
-from fedsketch.engines.preparation import prepare
 from fedsketch.errors import FedsketchError
-from fedsketch.protocol.settings import OF_NAMED_TASKS, spelled
 from fedsketch.reports import folder
+from fedsketch.settings import OF_NAMED_TASKS, flag_name
 
 _ONLY_START = "a round may take several exchanges and must be accounted, so call start: no other strategy can wrap this"
 
@@ -41,7 +41,7 @@ class SketchStrategy(Strategy):
         elif examples is None:
             raise FedsketchError("SketchStrategy needs examples, their number over all clients, for the sample rate")
         if idle := [name for name in OF_NAMED_TASKS if name in given]:
-            raise FedsketchError(f"SketchStrategy runs your own objects, so it takes no {spelled(idle[0])}")
+            raise FedsketchError(f"SketchStrategy runs your own objects, so it takes no {flag_name(idle[0])}")
         if given & {"rounds", "timeout"}:
             raise FedsketchError("give num_rounds and timeout to start, as with any strategy")
 

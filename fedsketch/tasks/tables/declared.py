@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedsketch.errors import FedsketchError
-from fedsketch.protocol.accounts import ledgers_in
+from fedsketch.federation.accounts import ledgers_in
 from fedsketch.tasks.request import Request
 from fedsketch.tasks.tables.cells import category
 from fedsketch.tasks.tables.schema import Schema

@@ -9,7 +9,7 @@ import pydantic
 from pydantic import Field
 
 from fedsketch.errors import FedsketchError
-from fedsketch.protocol.settings import Settings
+from fedsketch.settings import Settings
 from fedsketch.tasks.folders import key
 from fedsketch.tasks.schemas import Names, Strict
 from fedsketch.tasks.tables.cells import MISSING, Numbers, category, readings

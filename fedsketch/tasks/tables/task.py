@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from fedsketch.errors import FedsketchError
-from fedsketch.protocol.objective import Objective
-from fedsketch.protocol.task import Task
+from fedsketch.problem.objective import Objective
+from fedsketch.problem.task import Task
 from fedsketch.tasks import networks, schemas
 from fedsketch.tasks.classification import cross_entropy, score
 from fedsketch.tasks.folders import Roster, by_name, files_in, key

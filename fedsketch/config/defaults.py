@@ -1,0 +1,196 @@
+"""Defaults that depend on the task, the model, the method and the noise."""
+
+import math
+from dataclasses import dataclass
+
+from fedsketch.errors import FedsketchError
+from fedsketch.federation.setup import cycle_of, expected_units
+from fedsketch.methods import METHODS
+from fedsketch.privacy import secure_sum
+from fedsketch.privacy.correlated import MOST_BANDS
+from fedsketch.privacy.plan import Plan, quorum_of
+from fedsketch.settings import OF_TEXT, OWN_FILES, Settings, flag_name
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    rounds: int
+    batch_size: int | None  # None: a tenth of the examples, up to a limit
+    compression: float | None  # None: whatever the noise makes free
+    step: float  # the best learning rate times the clip norm, for the above at epsilon 3
+    drift: float  # `_drift` of that run
+    unclipped_lr: float = 0.03
+    packed_from: float = 4  # the compression from which values have 8 bits
+    client_rounds: int = 200  # where the unit is the client
+    momentum: float = 0.9
+    evaluations: int = 20
+    rows: int = 1  # for tables that have `_MANY_ROWS` times fewer cells than the model
+
+
+_RECIPES = {
+    ("digits", "mlp"): _Recipe(100, 360, 10.0, step=0.28, drift=0.102, unclipped_lr=0.1, packed_from=16),
+    ("fashion-mnist", "mlp"): _Recipe(1172, 2048, 64.0, step=0.8, drift=0.030, rows=6),
+    ("fashion-mnist", "cnn"): _Recipe(1172, 2048, 10.0, step=0.4, drift=0.030),
+    ("fashion-mnist", "cnn-wide"): _Recipe(293, 2048, 100.0, step=1.6, drift=0.0094),
+    ("fashion-mnist", "scatter"): _Recipe(293, 8192, 10.0, step=1.6, drift=0.0071),
+    ("shakespeare", "cnn"): _Recipe(100, 512, None, step=1.0, drift=0.016, client_rounds=40),
+}
+_PRETRAINED = _Recipe(24, 32, 100.0, step=0.26, drift=0.0563, client_rounds=24, momentum=0, evaluations=1)
+_GENERIC = _Recipe(200, None, None, step=0.3, drift=0.06)
+_LARGEST_BATCH = 2048
+_HALF_BYTES_FROM = 100  # the compression from which values have 4 bits
+_MANY_ROWS = (12, 160)
+_SMALLEST_COHORT, _COHORT_SHARE = 100, 0.05
+# Factors on the learning rate, with clipping and without. Methods that clear momentum need more, and those that
+# apply a late or noisy error need less.
+_GAINS = {
+    "fetchsgd": (8.0, 8.0),
+    "true-topk": (3.0, 2.0),
+    "sketched-sgd": (1.0, 0.3),
+    "tophcs": (0.1, 0.2),
+    "local-topk": (3.0, 2.0),
+    "pkk": (1.5, 1.0),
+    "random-k": (2.0, 0.5),
+    "fedavg": (2.0, 1.0),
+}
+_SIGN_WALK = 0.1  # how far signum's steps would carry a weight at random
+
+
+def _refuse_idle_settings(settings: Settings) -> None:
+    for name in Settings.model_fields:
+        users = [method for method, kind in METHODS.items() if name in kind.takes]
+        if name == "local_steps" and settings.unit == "client":
+            continue
+        neutral = (None, 1) if name in ("compression", "rows") else (None,)
+        if users and settings.method not in users and getattr(settings, name) not in neutral:
+            raise FedsketchError(
+                f"{flag_name(name)} has no effect on method {settings.method}: it is for {', '.join(users)}"
+            )
+
+
+def _recipe(settings: Settings) -> _Recipe:
+    task = "fashion-mnist" if settings.task == "mnist" else settings.task
+    return _RECIPES.get((task, settings.model or ""), _PRETRAINED if "/" in (settings.model or "") else _GENERIC)
+
+
+def _cohorts(settings: Settings) -> str | None:
+    """Public cohorts amplify nothing, and in turns the busiest client joins the fewest rounds."""
+    clients = settings.clients or 1
+    if settings.unit != "client" or not settings.privacy or settings.noise == "server":
+        return None
+    if expected_units(settings) >= clients:
+        return None
+    cycle = cycle_of(settings.model_copy(update={"cohorts": "cyclic"})) or 1
+    if cycle == 1:  # every client would join every round
+        return "sampled"
+    if settings.noise == "shared":  # the clients of a turn that a secure sum cannot take would never train
+        assert settings.quorum and settings.colluders
+        smallest, largest = clients // cycle, math.ceil(clients / cycle)
+        if quorum_of(smallest, settings.quorum) <= settings.colluders or largest > secure_sum.MOST_MEMBERS:
+            return "sampled"
+    return "cyclic"
+
+
+def _noise_is_correlated(settings: Settings) -> bool:
+    return settings.cohorts == "cyclic" and settings.privacy and settings.noise == "server"
+
+
+def _compression(settings: Settings) -> float | str | None:
+    if "compression" not in METHODS[settings.method].takes:
+        return None
+    if settings.sends_tables:
+        return _recipe(settings).compression or (
+            "auto" if settings.privacy and not _noise_is_correlated(settings) else 1.0
+        )
+    return _recipe(settings).compression or 10.0
+
+
+def _bits(settings: Settings) -> int:
+    """Fewer bits buy more cells. A cohort's many small tables are not worth the time that packing takes."""
+    if not settings.sends_tables or settings.unit == "client":
+        return 32
+    if settings.compression == "auto" or (settings.compression or 1) >= _HALF_BYTES_FROM:
+        return 4
+    return 8 if (settings.compression or 1) >= _recipe(settings).packed_from else 32
+
+
+def _in_cells(settings: Settings) -> float:
+    """Roughly how many times fewer cells a table has than the model; 1 if that is not fixed."""
+    if settings.compression is None or settings.compression == "auto":
+        return 1
+    bits = max(settings.bits or 32, 16 * (settings.noise == "shared")) if settings.sends_tables else 32
+    return max(1, settings.compression * bits / 32)
+
+
+def _with_rows(settings: Settings) -> Settings:
+    """Entries that share a row or a column of a weight collide most, and several small hashes average that out."""
+    rows, (least, most) = _recipe(settings).rows, _MANY_ROWS
+    if rows > 1 and settings.sends_tables and settings.unit == "example" and least <= _in_cells(settings) <= most:
+        return _filled(settings, rows=rows, unsketched="*.bias") if settings.rows is None else settings
+    return settings
+
+
+def _filled(settings: Settings, **defaults: object) -> Settings:
+    return settings.model_copy(update={k: v for k, v in defaults.items() if getattr(settings, k) is None})
+
+
+def resolve(settings: Settings, train_size: int) -> Settings:
+    """Fills in every default but the learning rate, which needs the plan."""
+    _refuse_idle_settings(settings)
+    recipe, method, clients = _recipe(settings), METHODS[settings.method], settings.clients or 1
+    settings = _filled(settings, **{name: value for name, value in method.takes.items() if name != "rows"})
+    if settings.unit == "example":
+        if train_size == 0:
+            raise FedsketchError("the clients hold no examples, and a sample rate needs their number: give --examples")
+        batch_size = recipe.batch_size or min(math.ceil(train_size / 10), _LARGEST_BATCH)
+        rounds = math.ceil(recipe.rounds / (settings.local_steps or 1))
+        settings = _filled(settings, rounds=rounds, batch_size=min(batch_size, train_size))
+    else:
+        cohort = clients if method.traits.remembers else max(_SMALLEST_COHORT, round(_COHORT_SHARE * clients))
+        settings = _filled(
+            settings, rounds=recipe.client_rounds, clients_per_round=min(cohort, clients), local_steps=1, local_lr=0.05
+        )
+    # Each of these steps reads what the one before it has filled in.
+    settings = _filled(settings, noise=method.traits.least_noise(settings.unit))
+    shared = settings.noise == "shared"
+    settings = _filled(settings, colluders=1 if shared else None, quorum=0.75 if shared else 0.5)
+    settings = _filled(settings, cohorts=_cohorts(settings))
+    settings = _filled(settings, compression=_compression(settings))
+    return _filled(
+        _with_rows(_filled(settings, bits=_bits(settings))),
+        rows=method.takes.get("rows"),
+        sketch_error=0.05 if settings.compression == "auto" else None,
+        clip_norm=0.1 if settings.privacy else None,
+        epsilon=3.0 if settings.privacy and settings.noise_multiplier is None else None,
+        eval_every=max(1, (settings.rounds or 1) // recipe.evaluations),
+        momentum=recipe.momentum,
+        bands=min(cycle_of(settings) or 1, MOST_BANDS) if _noise_is_correlated(settings) else None,
+        examples=train_size if settings.task in OWN_FILES and settings.unit == "example" else None,
+        windows="paragraphs" if settings.task in OF_TEXT else None,
+    )
+
+
+def _drift(settings: Settings, plan: Plan) -> float:
+    """The deviation of all the noise that a weight gathers, at a step of 1."""
+    members = expected_units(settings) if plan.unit == "client" else plan.clients
+    draws = plan.rounds / math.sqrt(plan.bands)  # correlated noise partly cancels
+    return plan.total_multiplier(members, members) * math.sqrt(draws) / expected_units(settings)
+
+
+def with_learning_rate(settings: Settings, plan: Plan) -> Settings:
+    """The default keeps the noise in the weights at the recipe's level, and falls slowly with compression."""
+    if settings.lr is not None:
+        return settings
+    recipe = _recipe(settings)
+    method = "fresh" if (settings.method, settings.unit) == ("fedavg", "client") else settings.method
+    clipped_gain, unclipped_gain = _GAINS.get(method, (1.0, 1.0))
+    if settings.method == "signum":  # a sign has one size, whatever the clip norm and the noise
+        lr = _SIGN_WALK / math.sqrt(plan.rounds)
+    elif plan.clip_norm is None:
+        lr = unclipped_gain * recipe.unclipped_lr
+    else:
+        lr = clipped_gain * recipe.step / plan.clip_norm / max(_drift(settings, plan) / recipe.drift, 2 / 3)
+    if recipe.compression:
+        usual = settings.model_copy(update={"compression": recipe.compression, "noise": "server"})
+        lr *= min(1, _in_cells(usual.model_copy(update={"bits": _bits(usual)})) / _in_cells(settings)) ** 0.25
+    return settings.model_copy(update={"lr": float(f"{lr:.3g}")})

@@ -1,0 +1,105 @@
+"""Which ledger pays for which of a process's clients. The operator names them, and the server has no say.
+
+The errors here are for the operator: they hold names, paths and limits, and must not reach a server elsewhere.
+"""
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from fedsketch.errors import FedsketchError
+from fedsketch.federation.notes import Notes
+from fedsketch.privacy.ledger import Ledger, Receipt
+from fedsketch.privacy.plan import Plan
+
+_RECEIPTS = "receipts"
+
+
+def ledgers_in(folder: Path) -> dict[str, Path]:
+    """By the name of their client."""
+    return {file.stem: file for file in folder.glob("*.ledger")}
+
+
+def has_paid(path: Path, run: str, rounds: int) -> bool:
+    """Whether the ledger at `path`, or one in that folder, has paid for so many rounds of a run."""
+    files = ledgers_in(path).values() if path.is_dir() else [path]
+    return any(Ledger(file).receipt(run).rounds >= rounds for file in files)
+
+
+def another_ledger(path: Path) -> FedsketchError:
+    return FedsketchError(
+        f"{path} does not show the rounds that this run has spent, so it is another ledger or an older copy: "
+        "give the one that paid for them"
+    )
+
+
+def require_unpaid(run: str, held: Sequence[int]) -> None:
+    """For a process that has no ledger."""
+    if Notes(_RECEIPTS).read(run, held):
+        raise FedsketchError("a ledger has paid for this run so far: give it again")
+
+
+class Accounts:
+    """`path` is one ledger for all that the process holds, or a folder with NAME.ledger for each client.
+
+    A copy of each client's latest receipt is kept apart from the ledgers, in the operator's state folder, so that it is
+    still there when a ledger is replaced.
+    """
+
+    def __init__(self, path: Path, plan: Plan, held: Sequence[int], name_of: Callable[[int], str]) -> None:
+        self._plan, self._receipts = plan, Notes(_RECEIPTS)
+        self._open = functools.cache(Ledger)  # a node may be built for one round, which needs few of a folder's
+        if path.is_dir():
+            files = ledgers_in(path)
+            if missing := [name for name in map(name_of, held) if name not in files]:
+                raise FedsketchError(f"{path} holds no {missing[0]}.ledger: make it with fedsketch ledger")
+            self._paths = {client: files[name_of(client)] for client in held}
+        else:
+            self._paths = dict.fromkeys(held, self._open(path).path)
+        shared = (file for file, clients in Counter(self._paths.values()).items() if clients > 1)
+        if any(self._open(file).terms.unit == "client" for file in shared):
+            raise FedsketchError("a ledger whose unit is the client cannot be shared by several: give each its own")
+
+    def require_room(self, round: int) -> None:
+        """Refuses a run whose remaining rounds do not fit.
+
+        A sampled client needs room for one turn when the run begins. It then takes its turns while they fit. So does
+        one in a cycle, but a new run is refused if none of these ledgers would last to its end.
+        """
+        plan = self._plan
+        members = plan.schedule.largest if plan.noise == "shared" else plan.clients
+        rounds = int(round == 0) if plan.has_cohorts else plan.rounds - round
+        ledgers = list(map(self._open, dict.fromkeys(self._paths.values())))
+        for ledger in ledgers:
+            release = ledger.release_of(plan, members, rounds)
+            if rounds > 0:
+                ledger.require_room(release)
+        if plan.cycle and round == 0 and (turns := plan.rounds // plan.cycle):
+            for ledger in ledgers[:-1]:
+                with contextlib.suppress(FedsketchError):
+                    return ledger.require_room(ledger.release_of(plan, members, turns))
+            ledgers[-1].require_room(ledgers[-1].release_of(plan, members, turns))
+
+    def require_same_ledgers(self, run: str) -> None:
+        """Refuses to go on with a run if a client's ledger lacks a round that it has paid for."""
+        receipt_of = functools.cache(lambda file: self._open(file).receipt(run))
+        for client, note in self._receipts.read(run, self._paths).items():
+            token, rounds = note.split()
+            if not receipt_of(self._paths[client]).follows(Receipt(token, int(rounds))):
+                raise another_ledger(self._paths[client])
+
+    def charge(self, clients: Sequence[int], members: int, run: str = "") -> list[int]:
+        """Those that could pay for a round. Clients hold different examples, so a ledger that they share pays once."""
+        receipts = {}
+        for ledger in map(self._open, {self._paths[client] for client in clients}):
+            if ledger.charge(ledger.release_of(self._plan, members), run):
+                receipts[ledger.path] = "{} {}".format(*ledger.receipt(run))
+        paid = {client: receipts[self._paths[client]] for client in clients if self._paths[client] in receipts}
+        self._receipts.write(run, paid)
+        return list(paid)
+
+    def forget(self, run: str) -> None:
+        """Drops the copies of a finished run's receipts."""
+        self._receipts.forget(run)

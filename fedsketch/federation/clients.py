@@ -1,0 +1,206 @@
+"""The clients' side of the round: follow the broadcasts, and answer each of the server's calls at most once."""
+
+import contextlib
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from fedsketch.errors import FedsketchError
+from fedsketch.federation import runs, uploads, wire
+from fedsketch.federation.accounts import Accounts, require_unpaid
+from fedsketch.federation.digests import DataDigests
+from fedsketch.federation.replica import Replica
+from fedsketch.federation.setup import Setup
+from fedsketch.federation.tables import Operator, Tables, redact_errors
+from fedsketch.federation.wire import Kind, Message
+from fedsketch.methods import sparse
+from fedsketch.methods.base import Tensors
+from fedsketch.privacy.plan import MOST_GAIN
+from fedsketch.privacy.secure_sum import Member
+from fedsketch.problem.task import Task
+from fedsketch.sketch.quantising import quantise
+
+
+def hello(held: range, kernels: str = "cpu", refusal: str = "") -> bytes:
+    texts = {name: wire.pack_bytes(text.encode()) for name, text in (("kernels", kernels), ("refusal", refusal[:1000]))}
+    return Message(Kind.HELLO, 0, {"held": torch.tensor([held.start, held.step]), **texts}).encode()
+
+
+LOST = Message(Kind.LOST, 0, {}).encode()
+
+
+class Clients:
+    """The clients that one process holds. They share a replica, whose weights follow the broadcasts alone."""
+
+    _run: str  # the run's id; empty if the server sends none
+    _asked: int  # the last round that was answered
+    _tag: int  # that round's
+    _taking_part: list[int]  # in that round, until its second request
+    _in_step: bool  # whether the replica has had every update
+    _memory: defaultdict[int, Tensors]  # what the method keeps for each client
+    _members: dict[int, Tensors]  # each client's secrets in the round's secure sum
+
+    def __init__(
+        self,
+        setup: Setup,
+        task: Task,
+        held: range,
+        device: torch.device,
+        ledger: Path | None = None,
+        runs_the_server: bool = False,
+        microbatch: int | None = None,
+    ) -> None:
+        self.setup, self.held, self._plan = setup, held, setup.plan
+        # The local engine hands over the very object in the server's settings, which no message can do.
+        self._beside_server = ledger is not None and ledger is setup.settings.ledger
+        with self._ledger_errors():
+            self._accounts = Accounts(ledger, setup.plan, held, task.client_name) if ledger else None
+        self._digests = DataDigests(task)
+        task = dataclasses.replace(task, client_data=self._digests.read)
+        self.replica = Replica(setup, task, device)
+        self.tables = Tables(self.replica, task, held, Operator(ledger is not None, runs_the_server, microbatch))
+        self.restore(None)
+
+    def _ledger_errors(self) -> contextlib.AbstractContextManager[None]:
+        """They hold names, paths and limits. A server elsewhere gets the same words for all, and the log the cause."""
+        return contextlib.nullcontext() if self._beside_server else redact_errors("the node's check of the run")
+
+    def handle(self, data: bytes) -> Iterator[bytes]:
+        """The replies, each made as it is taken."""
+        message = wire.decode(data, self.replica.device)
+        if message.kind == Kind.START:
+            yield self._start(message)
+        elif message.kind == Kind.UPDATE:
+            self._update(message)
+        elif message.kind == Kind.ASK:
+            yield from self._uploads(message)
+        elif message.kind == Kind.REQUEST:
+            yield from self._answers(message)
+        elif message.kind == Kind.SECURE:
+            yield from self._secure(message.client, message.tensors, message.phase, message.round)
+        elif message.kind == Kind.SAVE:  # only methods whose tables have all their noise keep a memory
+            yield from (Message(Kind.MEMORY, 0, x, client).encode() for client, x in self._memory.items() if x)
+        elif message.kind == Kind.MEMORY and message.client in self.held:
+            self._memory[message.client] = message.tensors
+        else:
+            raise FedsketchError(f"a client received a message of kind {message.kind.name}")
+        self._keep_notes()
+
+    def _keep_notes(self) -> None:
+        """They serve --resume, so they end with the last round."""
+        if self.replica.round < self._plan.rounds:
+            self._digests.compare(self._run)
+        else:
+            self.forget_notes()
+
+    def forget_notes(self) -> None:
+        self._digests.forget(self._run)
+        if self._accounts:
+            self._accounts.forget(self._run)
+
+    def _start(self, message: Message) -> bytes:
+        if Setup.from_start(message).as_json() != self.setup.as_json():
+            raise FedsketchError("the server changed the plan during the run")
+        if self._asked < 0:
+            self._run = runs.id_in(message.tensors)
+            with self._ledger_errors():
+                self._admit(message.round)
+        self.replica.restore(wire.under("replica", message.tensors))
+        self._in_step, self._taking_part = True, []
+        return hello(self.held, self.replica.kernels)
+
+    def _admit(self, round: int) -> None:
+        """Refuses a run that another ledger has paid for so far, or whose remaining rounds do not fit."""
+        if self._accounts:
+            if round:
+                self._accounts.require_same_ledgers(self._run)
+            self._accounts.require_room(round)
+        elif round:
+            require_unpaid(self._run, self.held)
+
+    def _update(self, message: Message) -> None:
+        self._in_step &= message.tag == self.replica.applied
+        self._taking_part, self._members = [], {}
+        if self._in_step:
+            self.replica.apply(message, self._memory.values())
+
+    def _encode(self, kind: Kind, client: int, tensors: Tensors, phase: int = 0) -> bytes:
+        return Message(kind, self.replica.round, tensors, client, self._tag, phase).encode()
+
+    def _uploads(self, ask: Message) -> Iterator[bytes]:
+        replica, plan = self.replica, self._plan
+        if not self._asked < ask.round < plan.rounds:
+            raise FedsketchError(f"a client answers no round twice and none beyond the plan, as {ask.round + 1} is")
+        tensors, self._taking_part, self._members = replica.turn_to(ask), [], {}
+        self._in_step = self._in_step and ask.tag == replica.tag and replica.matches(tensors["course"][1:])
+        if not self._in_step:
+            yield LOST
+            return
+        gain, most = float(tensors["course"][0]), MOST_GAIN if plan.count_share else 1
+        if not 1 / most <= gain <= most:
+            raise FedsketchError("the server asked for a clip norm that the plan does not allow")
+        self._asked, self._tag, self.tables.gain = ask.round, ask.tag, gain
+        cohort = sorted(set(tensors["cohort"].tolist())) if plan.cohorts_are_secret else plan.cohort(ask.round)
+        clients = [client for client in cohort if client in self.held]
+        with self._ledger_errors():
+            self._taking_part = self._accounts.charge(clients, len(cohort), self._run) if self._accounts else clients
+        if plan.noise == "shared":
+            self._members = {client: {} for client in self._taking_part}
+            for client in self._taking_part:
+                yield from self._secure(client, {}, 0, ask.round)
+            return
+        remembers = replica.method.traits.remembers
+        for client, table in zip(self._taking_part, self.tables.of(self._taking_part, len(cohort)), strict=True):
+            memory = self._memory[client] if remembers else {}
+            yield self._encode(Kind.UPLOAD, client, uploads.upload(replica, table, client, memory))
+
+    def _answers(self, request: Message) -> Iterator[bytes]:
+        method, index = self.replica.method, request.tensors.get("index")
+        if index is None or not sparse.is_index(index, method.size):
+            raise FedsketchError(f"received a request that does not hold ascending coordinates below {method.size}")
+        clients, self._taking_part = self._taking_part if request.round == self._asked else [], []
+        for client in clients:
+            exact = {"exact": method.answer(index, self._memory[client])}
+            yield self._encode(Kind.ANSWER, client, quantise(exact, self.setup.bits))
+
+    def _secure(self, client: int, request: Tensors, phase: int, round: int) -> Iterator[bytes]:
+        if round != self._asked or client not in self._members:
+            return
+        terms = self.setup.terms(round, self.replica.cells_sent)
+
+        def values() -> Tensor:
+            (table,) = self.tables.of([client], len(terms.members))
+            return self.setup.grid(len(terms.members)).encode(table.cpu())
+
+        member = Member(terms, client, self._members[client])
+        yield self._encode(Kind.SECURE, client, member.respond({k: x.cpu() for k, x in request.items()}, values), phase)
+
+    def export(self) -> Tensors:
+        """All that carries over to the next message, for engines whose processes do not."""
+        marks = torch.tensor([self._asked, self._in_step, self.tables.gain], dtype=torch.float64)
+        return {
+            "marks": marks,
+            **runs.as_tensors(self._run),
+            "taking_part": torch.tensor(self._taking_part, dtype=torch.int64),
+            **wire.prefixed("replica", self.replica.export()),
+            **wire.of_clients("memory", self._memory),
+            **wire.of_clients("member", self._members),
+        }
+
+    def restore(self, state: Tensors | None) -> None:
+        """Returns to an exported state, or with None to before the start."""
+        self._asked, self._in_step, self._tag, self._run = -1, False, 0, runs.id_in(state or {})
+        self._taking_part, self._memory, self._members = [], defaultdict(dict), {}
+        if state is None:
+            return
+        self.replica.restore(wire.under("replica", state))
+        asked, in_step, self.tables.gain = state["marks"].tolist()
+        self._asked, self._in_step, self._tag = int(asked), bool(in_step), self.replica.tag
+        self._taking_part = state["taking_part"].tolist()
+        memories = {name: x.to(self.replica.device) for name, x in wire.under("memory", state).items()}
+        self._memory.update(wire.by_client(memories))
+        self._members = wire.by_client(wire.under("member", state))

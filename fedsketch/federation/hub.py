@@ -1,0 +1,242 @@
+"""The server's view of its nodes: who is there, who is behind, who is late, and how long to wait."""
+
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from fedsketch.errors import FedsketchError
+from fedsketch.federation import wire
+from fedsketch.federation.runs import RunServer
+from fedsketch.federation.server import Outcome
+from fedsketch.federation.wire import Kind, Message
+
+_LOG = logging.getLogger(__name__)
+_SHORTEST_NAP, _LONGEST_NAP = 1e-4, 0.05
+_MOST_ERRORS = 3  # in a row, from a node that has never said hello
+_LARGEST_HELLO = 8192
+
+
+@dataclass(frozen=True)
+class Done:
+    """A node has sent all its replies to a letter, or has failed."""
+
+    error: str | None = None
+
+
+class Link(Protocol):
+    """All that an engine provides. A letter is a list of messages, and a node gets one letter at a time."""
+
+    def nodes(self) -> Iterable[int]:
+        """Those that can be reached now."""
+
+    def send(self, node: int, letter: list[bytes]) -> None: ...
+
+    def poll(self) -> Iterable[tuple[int, bytes | Done]]:
+        """What has arrived, without waiting."""
+
+
+def wait_until(ready: Callable[[], object], seconds: float = float("inf")) -> bool:
+    """Naps for a twentieth of the time waited so far, so a long wait costs no CPU and a short one no delay."""
+    began = time.monotonic()
+    while not ready():
+        if (waited := time.monotonic() - began) > seconds:
+            return False
+        time.sleep(min(max(_SHORTEST_NAP, waited / 20), _LONGEST_NAP))
+    return True
+
+
+@dataclass
+class _Node:
+    held: range | None = None
+    real: bool | None = None  # as its hello says; None if that is silent on it
+    applied: int | None = None  # the updates that it has been sent; None if it needs the weights
+    busy: bool = False
+    errors: int = 0
+    refusal: str | None = None  # once set, it takes no more part
+
+
+class Hub:
+    def __init__(self, server: RunServer, link: Link) -> None:
+        self._server, self._link, self._plan = server, link, server.setup.plan
+        self._timeout = server.setup.settings.timeout
+        self._nodes: dict[int, _Node] = {}
+        self._online: set[int] = set()
+        self._saving = False
+        self.kernels = {server.replica.kernels}  # all that the server and the nodes use
+        self.seconds = {"clients": 0.0, "server": 0.0}  # of the latest round
+
+    def wait_for_quorum(self, everyone: bool = False) -> None:
+        """Waits for a quorum of the clients, or for all that may still come. No round is spent on waiting."""
+        clients, fewest = self._plan.clients, self._plan.min_clients(self._plan.clients)
+
+        def enough() -> bool:
+            self._take_replies()
+            self._online = set(self._link.nodes())
+            for id in self._online:
+                node = self._nodes.setdefault(id, _Node())
+                if node.held is None and node.refusal is None and not node.busy:
+                    self._send(id, [])
+            self._take_replies()
+            ready = self._ready()
+            gone = {node.held for node in self._nodes.values() if node.refusal is not None}
+            left = clients - sum(len(held) for held in gone - set(ready) if held)
+            hopeless = left < fewest or (None in gone and all(n.refusal is not None for n in self._nodes.values()))
+            return hopeless or sum(map(len, ready)) >= (left if everyone else fewest)
+
+        wait_until(enough, self._timeout)
+        if (present := sum(map(len, self._ready()))) < fewest:
+            reasons = sorted({node.refusal for node in self._nodes.values() if node.refusal})
+            why = f"a node says: {reasons[0]}" if reasons else f"the others did not answer in {self._timeout:g} s"
+            raise FedsketchError(f"{present} of {clients} clients are there, and the quorum is {fewest}; {why}")
+        self._count_colluders(self._nodes[next(iter(self._ready().values()))])
+
+    def _count_colluders(self, node: _Node) -> None:
+        """Real nodes size their shares of the noise for colluding nodes, and the server's setup follows them.
+
+        Where that was not so from the first round on, the reported epsilon rises instead.
+        """
+        assert node.held is not None
+        count, before = node.held.step, self._server.setup.plan
+        if before.noise != "shared":
+            return
+        nodes = count if node.real and count > 1 else None
+        unsized = node.real is None or (node.real and not before.counts_nodes)
+        run, several = self._server.run, count if count > 1 else None
+        earlier = None if node.real is False else run.simulated_on
+        exposed_to = max(run.exposed_to, earlier, several if unsized else None, key=before.shortfall)
+        simulated_on = max(run.simulated_on, several if node.real is False else None, key=before.shortfall)
+        self._server.run = replace(run, exposed_to=exposed_to, simulated_on=simulated_on)
+        if (nodes, exposed_to) == (before.nodes, before.exposed_to):
+            return
+        setup = self._server.setup.among(nodes, exposed_to)
+        if (epsilon := setup.plan.epsilon()) == math.inf:
+            raise FedsketchError(
+                f"this run's noise was sized for colluding clients, and gives no guarantee against one of {count} "
+                "nodes: give each client a node of its own, or start a new run"
+            )
+        self._server.setup = self._server.replica.setup = setup
+        if exposed_to:
+            _LOG.warning("this run's noise was sized for colluding clients: against nodes, epsilon is %.3g", epsilon)
+        elif (factor := setup.plan.shortfall(nodes)) > 1:
+            _LOG.warning(
+                "each of the %d nodes knows its clients' shares of the noise, so the shares are up to %.2f times "
+                "as large; more nodes or a higher quorum need less",
+                count,
+                factor,
+            )
+
+    def play_round(self) -> Outcome | None:
+        """None if the plan passes over the round."""
+        server, began = self._server, time.perf_counter()
+        if not server.open_round():
+            return None
+        nodes, outcome, waited = list(self._ready().values()), None, 0.0
+        while outcome is None:
+            asked = time.perf_counter()
+            nodes = self._exchange(nodes, server.calls, repair=server.is_asking)
+            waited += time.perf_counter() - asked
+            server.memories.clear()
+            outcome = server.close_exchange(sum(len(self._nodes[id].held or ()) for id in nodes))
+        self.seconds = {"clients": waited, "server": time.perf_counter() - began - waited}
+        return outcome
+
+    def collect_memories(self) -> None:
+        if self._server.replica.method.traits.remembers:
+            self._saving = True
+            self._exchange(self._ready().values(), lambda _: [Message(Kind.SAVE, 0, {}).encode()])
+
+    def share_model(self) -> None:
+        self._exchange(self._ready().values(), lambda _: [])
+
+    def _ready(self) -> dict[range, int]:
+        """If two nodes claim the same clients, the later one stands by."""
+        nodes = reversed([(id, node) for id, node in self._nodes.items() if id in self._online])
+        return {node.held: id for id, node in nodes if node.held and node.refusal is None and not node.busy}
+
+    def _send(self, id: int, calls: list[bytes]) -> None:
+        """With whatever brings the node up to date."""
+        server, node = self._server, self._nodes[id]
+        letter = None if node.applied is None else server.updates_since(node.applied)
+        letter = [server.start()] if letter is None else letter
+        if node.held and not self._saving:
+            memories = ((client, memory) for client, memory in server.memories.items() if client in node.held)
+            letter += [Message(Kind.MEMORY, 0, memory, client).encode() for client, memory in memories]
+        node.applied, node.busy = server.replica.applied, True
+        self._link.send(id, letter + calls)
+
+    def _exchange(self, ids: Iterable[int], calls: Callable[[range], list[bytes]], repair: bool = False) -> list[int]:
+        """Returns the nodes that replied in time. With `repair`, one that has lost the model is sent it, once."""
+        nodes = {id: self._nodes[id] for id in ids}
+        repairable = set(nodes) if repair else set()
+        for id, node in nodes.items():
+            self._send(id, calls(node.held or range(0)))
+
+        def all_in() -> bool:
+            self._take_replies()
+            for id in [id for id in repairable if not nodes[id].busy]:
+                repairable.remove(id)
+                if nodes[id].applied is None and not nodes[id].errors and nodes[id].refusal is None:
+                    self._server.dropped["repaired"] += 1
+                    self._send(id, calls(nodes[id].held or range(0)))
+            return not any(node.busy for node in nodes.values())
+
+        if not wait_until(all_in, self._timeout):
+            _LOG.warning("%d node(s) did not answer in %g s", sum(n.busy for n in nodes.values()), self._timeout)
+        return [id for id, node in nodes.items() if not node.busy and node.applied is not None and node.refusal is None]
+
+    def _take_replies(self) -> None:
+        for id, reply in self._link.poll():
+            node = self._nodes[id]
+            if isinstance(reply, Done):
+                self._done(id, node, reply.error)
+            elif wire.kind_of(reply) == Kind.HELLO and len(reply) <= _LARGEST_HELLO:
+                self._hello(id, node, reply)
+            elif wire.kind_of(reply) == Kind.LOST:
+                node.applied = None
+            elif wire.kind_of(reply) == Kind.MEMORY and self._saving:
+                self._server.receive_memory(reply, node.held or range(0))
+            else:
+                self._server.receive(reply, node.held or range(0))
+
+    def _done(self, id: int, node: _Node, error: str | None) -> None:
+        if error is None and node.held is None:
+            error = "it did not say which clients it holds"
+        node.busy, node.errors = False, 0 if error is None else node.errors + 1
+        if error is not None:
+            _LOG.warning("node %d failed: %s", id, _printable(error))
+            node.applied = None
+            if node.held is None and node.errors >= _MOST_ERRORS:
+                node.refusal = _printable(error)
+
+    def _hello(self, id: int, node: _Node, data: bytes) -> None:
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            tensors = wire.decode(data).tensors
+            kernels, refusal = (wire.unpack_bytes(tensors[name]).decode() for name in ("kernels", "refusal"))
+            first, step = tensors["held"].tolist()
+            real = bool(tensors["real"].tolist()[0]) if "real" in tensors else None
+            others = [
+                (other.held.step, other.real) for other in self._nodes.values() if other.held and not other.refusal
+            ]
+            if not 0 <= first < step or any(count != step for count, _ in others):
+                refusal = refusal or f"it is number {first} of {step} nodes, which does not fit the others"
+            else:
+                node.held, node.real = range(first, self._plan.clients, step), real
+                if self._plan.noise == "shared" and any(standing != real for _, standing in others):
+                    refusal = (
+                        refusal or "real and simulated nodes cannot share the noise, and it differs from the others"
+                    )
+            self.kernels |= {kernels} & {"cpu", "cuda", "reference"} if not refusal else set()
+            if refusal:
+                node.refusal = _printable(refusal)
+                _LOG.warning("node %d takes no part: %s", id, node.refusal)
+            return
+        self._server.dropped["malformed"] += 1
+
+
+def _printable(text: str) -> str:
+    """One line of a node's text, with nothing that a terminal would obey."""
+    return "".join(c if c.isprintable() else " " for c in (text.strip().splitlines() or [""])[-1])[:1000]

@@ -1,0 +1,78 @@
+"""What the round needs to know about a learning problem."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from fedsketch.clipping.batches import Batch, LossFn
+from fedsketch.errors import FedsketchError
+from fedsketch.problem.datasets import ClientDatasets, read
+from fedsketch.problem.metrics import Metric
+from fedsketch.problem.objective import Objective
+from fedsketch.problem.outputs import OutputFn
+from fedsketch.problem.scorer import Score
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """A model, a loss and the clients' data. `Task.from_datasets` builds one from ordinary torch objects.
+
+    A batch is a tuple or a dict of tensors whose first axis runs over the examples.
+    """
+
+    build_model: Callable[[], nn.Module]  # a new network at each call
+    loss: LossFn  # (model, batch) -> one loss for each example
+    score: Score  # (model, batch) -> each metric, for each example
+    client_data: Callable[[int], Batch]  # all of a client's examples; no example belongs to two clients
+    train_size: int  # over all clients, and public. Where the unit is the client it is not used, and may be 0
+    clients: int
+    test_data: Batch | None = None  # the server's own, and public
+    model: str = ""  # the name of the network, among those of the task
+    redrawn_data: Callable[[int, int], Batch] | None = None  # by client and epoch, if examples change clients
+    client_name: Callable[[int], str] = lambda _: "unnamed"  # in a ledger: the same in every run on this data
+    files: Mapping[str, bytes] = field(default_factory=dict)  # public files that a run stores beside its model
+    example: str = "an item of a client's data set"  # what one is, for the privacy statement
+
+    def __post_init__(self) -> None:
+        if self.clients < 1 or self.train_size < 0:
+            raise FedsketchError(
+                f"a task needs clients and training examples, and has {self.clients} and {self.train_size}"
+            )
+
+    @classmethod
+    def from_datasets(
+        cls,
+        model: nn.Module | Callable[[], nn.Module],
+        client_datasets: Sequence[Any] | Mapping[str, Any],
+        loss_fn: OutputFn,
+        test_dataset: Any = None,
+        metrics: Mapping[str, Metric] | None = None,
+        examples: int | None = None,
+    ) -> "Task":
+        """A task from a data set for each client, each read only when that client is needed.
+
+        `model` is a module, which is copied, or a function that builds one. `loss_fn` takes (outputs, targets). So
+        does each of `metrics`, unless it is an object with `update`, `compute` and `reset`, as torchmetrics' are.
+        `examples` declares the number of training examples, so that nobody has to count them.
+        """
+        if not callable(model):
+            raise FedsketchError(f"model must be a module or a function that builds one, not a {type(model).__name__}")
+        objective = Objective(loss_fn, metrics or {})
+        test_data = None if test_dataset is None else read(test_dataset, "the test set")
+        if test_dataset is not None and test_data is None:
+            raise FedsketchError("the test set is empty: pass None to train without one")
+        clients = ClientDatasets(client_datasets, test_data)
+        return cls(
+            build_model=partial(copy.deepcopy, model) if isinstance(model, nn.Module) else model,
+            loss=objective.loss,
+            score=objective.score,
+            client_data=clients.data,
+            train_size=clients.examples() if examples is None else examples,
+            clients=len(clients),
+            test_data=test_data,
+            client_name=clients.name,
+        )

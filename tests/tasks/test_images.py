@@ -1,0 +1,72 @@
+"""Task images."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import fedsketch
+from fedsketch import FedsketchError
+from fedsketch.settings import parse
+from fedsketch.tasks import load_task
+
+RAMP = np.arange(48, dtype=np.uint8).reshape(6, 8) * 5
+
+
+def save(path, pixels=RAMP, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(path, **options)
+
+
+@pytest.fixture
+def values(tmp_path):
+    for name in ("test/Bär/1", "test/cat/1", "data/a/BA\u0308R/1", "data/a/cat/1", "data/b/cat/1"):
+        save(tmp_path / f"{name}.png")
+    (tmp_path / "data/a/cat/Thumbs.db").touch()
+    return {"data_dir": tmp_path / "data", "test_data": tmp_path / "test"}
+
+
+@pytest.mark.filterwarnings("error:.*pass of its own")
+@pytest.mark.parametrize("model", ["cnn", "linear", "mlp"])
+def test_classes_and_sizes_come_from_the_public_pictures(values, model):
+    task = fedsketch.load_task("images", model=model, **values)
+    assert (task.train_size, [task.client_data(client)[1].tolist() for client in (0, 1)]) == (3, [[0, 1], [1]])
+    torch.testing.assert_close(task.client_data(1)[0], torch.tensor(RAMP)[None, None] / 127.5 - 1)
+    assert fedsketch.Clipper(task.build_model(), task.loss, 1.0)(task.client_data(0)).norms.gt(0).all()
+
+
+def test_deep_turned_and_transparent_pictures_read_as_they_look(values):
+    folder, exif = values["data_dir"] / "b" / "cat", Image.Exif()
+    exif[0x0112] = 6
+    save(folder / "2.PNG", RAMP.astype(np.uint16) * 257)
+    save(folder / "3.png", np.rot90(RAMP), exif=exif)
+    save(folder / "4.png", np.dstack([0 * RAMP] * 3 + [255 - RAMP]))
+    save(folder / "5.bmp", np.dstack([RAMP] * 3))
+    pixels, _ = fedsketch.load_task("images", **values).client_data(1)
+    torch.testing.assert_close(pixels, pixels[:1].expand(5, 1, 6, 8))
+
+
+def test_a_node_reads_its_own_folder_with_the_servers_schema(values, tmp_path):
+    (tmp_path / "own.toml").write_text('classes = ["cat", "bär"]\nheight = 5')
+    declared = {"task": "images", "clients": 2, "examples": 3, "schema": tmp_path / "own.toml"}
+    server = load_task(parse(declared))
+    (tmp_path / "own.toml").unlink()
+    node = load_task(parse({**declared, "data_dir": values["data_dir"] / "b"}), server.files, (1, 2))
+    pixels, labels = node.client_data(1)
+    assert (node.client_name(1), pixels.shape, labels.tolist()) == ("b", (1, 3, 5, 32), [0])
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("a/dog/1.png", "not among the schema's classes"),
+        ("a/1.png", "out of place"),
+        ("a/cat/2.heic", "is not a .png"),
+        ("a/cat/2.png", "cannot read the picture"),
+    ],
+)
+def test_a_picture_that_cannot_be_used_is_named(values, name, words):
+    (values["data_dir"] / name).parent.mkdir(exist_ok=True)
+    (values["data_dir"] / name).write_text("no picture")
+    with pytest.raises(FedsketchError, match=words):
+        fedsketch.load_task("images", **values).client_data(0)

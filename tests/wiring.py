@@ -1,0 +1,127 @@
+"""A server and its clients, wired by hand so that tests can look at every message."""
+
+import dataclasses
+
+import torch
+from torch import nn
+
+from fedsketch.config.preparation import prepare
+from fedsketch.engines.local import LocalLink
+from fedsketch.federation import wire
+from fedsketch.federation.clients import Clients
+from fedsketch.federation.hub import Hub
+from fedsketch.methods import METHODS
+from fedsketch.problem.scoring import mean_scores
+from fedsketch.problem.task import Task
+from fedsketch.settings import parse
+from fedsketch.tasks import classification, load_task
+
+CPU = torch.device("cpu")
+
+
+def federation_on(task, /, device="cpu", **values):
+    """Toy tasks get the defaults of digits."""
+    job = prepare(parse({"device": str(device), **values}), "local", task)
+    setup = job.server.setup
+    return job.server, Clients(
+        setup, job.task, range(job.task.clients), job.server.replica.device, setup.settings.ledger
+    )
+
+
+def federation(**values):
+    return federation_on(None, **values)
+
+
+def toy_task(seed=0, clients=3, changed=None):
+    """Clients with 10 random examples each, and a model of 163 parameters. Client `changed` has other examples."""
+    random = torch.Generator().manual_seed(seed)
+    x, y = torch.randn(clients + 1, 10, 12, generator=random), torch.randint(3, (clients + 1, 10), generator=random)
+    if changed is not None:
+        x[changed] = 1 - 3 * x[changed]
+    return Task(
+        build_model=lambda: nn.Sequential(nn.Linear(12, 10), nn.Tanh(), nn.Linear(10, 3)),
+        loss=classification.cross_entropy,
+        score=classification.score,
+        client_data=lambda client: (x[client], y[client]),
+        test_data=(x[clients], y[clients]),
+        train_size=10 * clients,
+        clients=clients,
+        model="mlp",
+    )
+
+
+def roomy(method):
+    """A compression that the toy model allows."""
+    return {"compression": 2} if "compression" in METHODS[method].takes else {}
+
+
+def replies(clients, *messages):
+    return [reply for message in messages for reply in clients.handle(message)]
+
+
+def ask(server, clients):
+    """Brings the clients up to date, opens a round, and returns their replies."""
+    replies(clients, server.start())
+    server.open_round()
+    return replies(clients, *server.calls(clients.held))
+
+
+def step(server, messages):
+    """Closes an exchange."""
+    everyone = range(server.setup.plan.clients)
+    for message in messages:
+        server.receive(message, everyone)
+    return server.close_exchange(len(everyone))
+
+
+class Recording(LocalLink):
+    def __init__(self, nodes):
+        super().__init__(nodes)
+        self.messages, self.received = [], []
+
+    def send(self, node, letter):
+        self.messages += letter
+        super().send(node, letter)
+
+    def poll(self):
+        for node, reply in super().poll():
+            if isinstance(reply, bytes):
+                self.messages.append(reply)
+                self.received.append(reply)
+            yield node, reply
+
+
+def play(server, link):
+    """Plays the rounds that are left, and returns their outcomes."""
+    hub, outcomes = Hub(server, link), []
+    while server.replica.round < server.setup.plan.rounds:
+        hub.wait_for_quorum(everyone=not outcomes)
+        outcomes.append(hub.play_round())
+    hub.share_model()
+    return outcomes
+
+
+def transcript(server, clients):
+    """Every message of a run after the greetings."""
+    link = Recording([clients])
+    play(server, link)
+    return link.messages[2:]
+
+
+def tables_in(messages):
+    return torch.stack([wire.decode(message).tensors["table"] for message in messages]).double()
+
+
+def train(server, clients):
+    play(server, LocalLink([clients]))
+    return mean_scores(load_task(server.setup.settings), server.replica.model)["accuracy"]
+
+
+def with_data(task, client, data):
+    return dataclasses.replace(task, client_data=lambda c: data if c == client else task.client_data(c))
+
+
+def wide_task(clients):
+    """26,003 parameters, so that one table is a large sample of its noise."""
+    model = lambda: nn.Sequential(nn.Linear(12, 1625), nn.Tanh(), nn.Linear(1625, 3))  # noqa: E731
+    return dataclasses.replace(toy_task(clients=clients), build_model=model)
