@@ -10,10 +10,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fedsketch.privacy.secure_sum import Member, SecureSumServer, Terms, sharing
+from fedsketch.privacy.secure_sum import Member, SecureSumServer, SumTerms, sharing
 
 
-def whole_round(terms: Terms, values: Tensor) -> Tensor:
+def whole_round(terms: SumTerms, values: Tensor) -> Tensor:
     summer, total = SecureSumServer(terms), None
     members = {client: Member(terms, client, {}) for client in terms.members}
     while total is None:
@@ -48,7 +48,7 @@ def main() -> None:
 
     values = torch.randint(2**20, (arguments.cells,))
     for members in arguments.members:
-        terms = Terms(tuple(range(members)), math.ceil(3 * members / 4), arguments.cells, 20, b"speed")
+        terms = SumTerms(tuple(range(members)), math.ceil(3 * members / 4), arguments.cells, 20, b"speed")
         taken = milliseconds(functools.partial(whole_round, terms, values), max(1, 200 // members))
         print(f"{members} members: {taken:.1f} ms a round, {taken / members:.1f} ms a member")
 

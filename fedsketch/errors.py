@@ -10,3 +10,7 @@ class Diverged(FedsketchError):
 
     def __init__(self, what: str) -> None:
         super().__init__(f"{what}: lower the learning rate")
+
+
+class Abandoned(FedsketchError):
+    """Private: a round gives no total. Whatever the clients have sent stays charged."""

@@ -33,14 +33,30 @@ _ALWAYS_STORED = {
 }
 OWN_FILES = ("csv", "images", "text")  # the tasks that read users' files
 OF_TEXT = ("shakespeare", "text")  # the tasks whose examples are windows
-_Method = Literal[
-    "fresh", "fetchsgd", "none", "true-topk", "sketched-sgd", "tophcs", "local-topk", "pkk", "random-k", "signum",
-    "fedavg",
-]  # fmt: skip
+BUILT_IN = {  # the classes that these names stand for; any other is named as package.module:Class
+    "method": {
+        "fresh": "fedsketch.methods.fresh:Fresh",
+        "fetchsgd": "fedsketch.methods.fetchsgd:FetchSGD",
+        "none": "fedsketch.methods.uncompressed:Uncompressed",
+        "true-topk": "fedsketch.methods.true_top_k:TrueTopK",
+        "sketched-sgd": "fedsketch.methods.sketched_sgd:SketchedSGD",
+        "tophcs": "fedsketch.methods.tophcs:TopHCS",
+        "local-topk": "fedsketch.methods.local_top_k:LocalTopK",
+        "pkk": "fedsketch.methods.pkk:Pkk",
+        "random-k": "fedsketch.methods.random_k:RandomK",
+        "signum": "fedsketch.methods.signum:Signum",
+        "fedavg": "fedsketch.methods.fedavg:FedAvg",
+    },
+    "optimizer": {
+        "sgd": "fedsketch.optim.base:SGD",
+        "adam": "fedsketch.optim:Adam",
+        "yogi": "fedsketch.optim:Yogi",
+    },
+}
 
 
 class Settings(pydantic.BaseModel):
-    """None stands for a default that depends on other settings; `tasks.defaults` fills it in."""
+    """None stands for a default that depends on other settings; `config.defaults` fills it in."""
 
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -62,7 +78,7 @@ class Settings(pydantic.BaseModel):
     classes_per_client: int = Field(2, ge=1, description="for classes: how many each client holds")
     redraw_partition: bool = Field(False, description="share the data out anew in each epoch")
 
-    method: _Method = Field("fresh", description="how messages are compressed")
+    method: str = Field("fresh", description="how messages are compressed; or package.module:Class")
     compression: Annotated[float, Field(ge=1)] | Literal["auto"] | None = Field(
         None, description="times fewer bytes than the float32 model, or auto"
     )
@@ -100,6 +116,11 @@ class Settings(pydantic.BaseModel):
     local_steps: int | None = Field(None, ge=1, le=10**4, description="for unit client or fedavg: steps in a round")
     local_batch_size: int | None = Field(None, ge=1, description="for unit client: examples in a local step")
     local_lr: float | None = Field(None, gt=0, description="for unit client: the learning rate of local steps")
+    proximal: float | None = Field(None, ge=0, description="for local steps: FedProx's pull to the round's weights")
+    optimizer: str = Field("sgd", description="the server's step; or package.module:Class")
+    beta1: float | None = Field(None, ge=0, lt=1, description="for adam and yogi: the decay of the first moment")
+    beta2: float | None = Field(None, ge=0, lt=1, description="for adam and yogi: the decay of the second moment")
+    tau: float | None = Field(None, gt=0, description="for adam and yogi: what is added to the second moment's root")
     lr: float | None = Field(None, gt=0, description="the peak learning rate")
     lr_schedule: Literal["linear", "cosine", "constant"] = Field("linear", description="how it falls")
     momentum: float | None = Field(None, ge=0, lt=1, description="heavy-ball momentum")
@@ -143,18 +164,20 @@ class Settings(pydantic.BaseModel):
         names_code_or_data = name in ("label", "client_column") or ":" in value or "/" in value
         return value.strip() if names_code_or_data and name != "device" else value.strip().lower()
 
+    @pydantic.field_validator(*BUILT_IN)
+    @classmethod
+    def _names_a_class(cls, value: str, info: pydantic.ValidationInfo) -> str:
+        names = BUILT_IN[str(info.field_name)]
+        if value not in names and ":" not in value:
+            raise ValueError(f"input should be {', '.join(map(repr, names))} or package.module:Class")
+        return value
+
     @pydantic.model_validator(mode="after")
     def _agree(self) -> Self:
         if self.epsilon is not None and self.noise_multiplier is not None:
             raise ValueError("give epsilon or noise-multiplier, not both")
         if not self.privacy and (self.epsilon is not None or self.noise_multiplier is not None):
             raise ValueError("privacy is off, so epsilon and noise-multiplier would have no effect")
-        if self.method == "none" and ((self.compression or 1) != 1 or (self.rows or 1) != 1):
-            raise ValueError("method none does not compress: leave out compression and rows")
-        if self.method == "fresh" and self.top_k is None and self.error_feedback is not None:
-            raise ValueError("method fresh has error feedback only with top-k")
-        if self.compression == "auto" and not (self.sends_tables and self.privacy):
-            raise ValueError("compression auto needs privacy, and method fresh or fedavg without top-k")
         needs = {
             "compression auto": (self.compression == "auto", ["sketch_error"]),
             "noise shared": (self.noise == "shared", ["colluders"]),
@@ -169,11 +192,6 @@ class Settings(pydantic.BaseModel):
         if self.compressibility and self.ledger:
             raise ValueError("compressibility is not private, so a ledger cannot pay for it")
         return self
-
-    @property
-    def sends_tables(self) -> bool:
-        """Both ways."""
-        return self.method in ("fresh", "fedavg") and not self.top_k
 
     def as_mapping(self) -> dict[str, Any]:
         """What `parse` reads back."""
@@ -198,6 +216,8 @@ def is_switch(name: str) -> bool:
 
 
 def choices(name: str) -> tuple[str, ...]:
+    if name in BUILT_IN:
+        return tuple(BUILT_IN[name])
     annotation = Settings.model_fields[name].annotation
     literals = [option for option in (annotation, *get_args(annotation)) if get_origin(option) is Literal]
     return tuple(map(str, get_args(literals[0]))) if literals and name != "compression" else ()

@@ -12,6 +12,7 @@ import safetensors.torch
 from torch import nn
 
 from fedsketch.clipping.model import require_module
+from fedsketch.config.plugins import with_names
 from fedsketch.engines import local
 from fedsketch.errors import FedsketchError
 from fedsketch.federation.checkpoints import JOURNAL
@@ -42,7 +43,8 @@ def train(
     """Trains `model` in place, by default at epsilon 3 for each example, and returns the run's summary.
 
     The first arguments are those of `Task.from_datasets`. Or `model` is a `Task`, to which `metrics` are added; its
-    trained weights are then in the run's folder. `settings` are the command's, with `_` for `-`.
+    trained weights are then in the run's folder. `settings` are the command's, with `_` for `-`; `method` and
+    `optimizer` may also be classes or objects.
 
     `on_round` gets a dict after each round: `round` (from 1), the `epsilon` and `bytes` so far, and the metrics if the
     round was evaluated. If it returns true, the run is finished there. `quiet` prints nothing but warnings. With
@@ -51,6 +53,7 @@ def train(
     The summary is that of summary.json, and its `out` is the run's folder. A run that `stop_after` stops leaves `model`
     as it was, and returns only `out`.
     """
+    settings, objects = with_names(settings)
     parsed = parse(settings)
     if idle := [name for name in OF_NAMED_TASKS if name in parsed.model_fields_set]:
         raise FedsketchError(f"train runs your own objects in this process, so it takes no {flag_name(idle[0])}")
@@ -69,7 +72,7 @@ def train(
     parsed = parsed.model_copy(update={"task": "python", "out": _folder_for(parsed, rerun)})
     if isinstance(model, nn.Module):
         _warn_if_trained(model, parsed)
-    out = local.run(parsed, task, on_round=on_round, quiet=quiet).out
+    out = local.run(parsed, task, objects, on_round=on_round, quiet=quiet).out
     if not (out / folder.SUMMARY).exists():
         return {"out": str(out)}
     if isinstance(model, nn.Module):

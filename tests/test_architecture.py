@@ -16,8 +16,7 @@ FLOORS = [
     ["sketch"],
     ["clipping"],
     ["privacy", "problem"],
-    ["methods"],
-    ["queries"],
+    ["methods", "optim", "queries"],
     ["federation"],
     ["distributed", "sketchedsgd"],
     ["reports", "tasks"],
@@ -31,6 +30,8 @@ FLOOR_OF = {room: floor for floor, rooms in enumerate(FLOORS) for room in rooms}
 PUBLIC = {
     "fedsketch": ["Clipper", "FedsketchError", "Task", "load_task", "register_rule", "replace_batch_norm", "train"],
     "fedsketch.sketch": ["CSVec", "TopHCS"],
+    "fedsketch.methods": ["Method", "WorkerMethod"],
+    "fedsketch.optim": ["Adam", "Optimizer", "Yogi"],
     "fedsketch.sketchedsgd": ["SketchedModel", "SketchedSGD", "SketchedSum"],
     "fedsketch.distributed": ["SketchedDPOptimizer", "make_private"],
     "fedsketch.engines.flower": ["SketchStrategy", "respond", "respond_with", "serve"],

@@ -7,8 +7,8 @@ from typing import Any
 import safetensors
 import safetensors.torch
 
+from fedsketch.config.devices import pick_device
 from fedsketch.errors import FedsketchError
-from fedsketch.federation.replica import pick_device
 from fedsketch.problem.scoring import mean_scores
 from fedsketch.reports.folder import MODEL, SETTINGS
 from fedsketch.settings import OWN_FILES, parse, read_file

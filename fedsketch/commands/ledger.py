@@ -3,17 +3,16 @@
 from pathlib import Path
 
 from fedsketch.errors import FedsketchError
-from fedsketch.privacy.ledger import Ledger, Terms, Trust
-from fedsketch.privacy.traits import Unit
+from fedsketch.privacy.ledger import Ledger, LedgerTerms, Trust
 
 
 def main(
-    file: Path, epsilon: float | None = None, delta: float = 1e-5, unit: Unit = "example", trust: Trust = "nobody"
+    file: Path, epsilon: float | None = None, delta: float = 1e-5, unit: str = "example", trust: Trust = "nobody"
 ) -> None:
     file = file.expanduser()
     if epsilon is not None and file.exists():
         raise FedsketchError(f"{file} exists, and a ledger's terms never change: leave out --epsilon to see them")
-    ledger = Ledger(file) if epsilon is None else Ledger.create(file, Terms(epsilon, delta, unit, trust))
+    ledger = Ledger(file) if epsilon is None else Ledger.create(file, LedgerTerms(epsilon, delta, unit, trust))
     terms, (spent, releases) = ledger.terms, ledger.statement()
     print(f"Ledger    {file}{'' if epsilon is None else ' (new)'}")
     print(f"Limit     epsilon {terms.epsilon:g}, delta {terms.delta:g}")

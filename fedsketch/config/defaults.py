@@ -3,13 +3,16 @@
 import math
 from dataclasses import dataclass
 
+from fedsketch.config.planning import cycle_of, expected_members, expected_units
+from fedsketch.config.plugins import Chosen, method_named
 from fedsketch.errors import FedsketchError
-from fedsketch.federation.setup import cycle_of, expected_units
-from fedsketch.methods import METHODS
+from fedsketch.methods import WorkerMethod
+from fedsketch.methods.fedavg import FedAvg
 from fedsketch.privacy import secure_sum
 from fedsketch.privacy.correlated import MOST_BANDS
-from fedsketch.privacy.plan import Plan, quorum_of
-from fedsketch.settings import OF_TEXT, OWN_FILES, Settings, flag_name
+from fedsketch.privacy.plan import Plan
+from fedsketch.privacy.rules import quorum_of
+from fedsketch.settings import BUILT_IN, OF_TEXT, OWN_FILES, Settings, flag_name
 
 
 @dataclass(frozen=True)
@@ -41,31 +44,27 @@ _LARGEST_BATCH = 2048
 _HALF_BYTES_FROM = 100  # the compression from which values have 4 bits
 _MANY_ROWS = (12, 160)
 _SMALLEST_COHORT, _COHORT_SHARE = 100, 0.05
-# Factors on the learning rate, with clipping and without. Methods that clear momentum need more, and those that
-# apply a late or noisy error need less.
-_GAINS = {
-    "fetchsgd": (8.0, 8.0),
-    "true-topk": (3.0, 2.0),
-    "sketched-sgd": (1.0, 0.3),
-    "tophcs": (0.1, 0.2),
-    "local-topk": (3.0, 2.0),
-    "pkk": (1.5, 1.0),
-    "random-k": (2.0, 0.5),
-    "fedavg": (2.0, 1.0),
-}
-_SIGN_WALK = 0.1  # how far signum's steps would carry a weight at random
+# How far steps of one size would carry a weight at random, if the method sets that size or the optimizer does.
+_SIGN_WALK, _ADAPTIVE_WALK = 0.1, 0.1
 
 
-def _refuse_idle_settings(settings: Settings) -> None:
+def _refuse_idle_settings(settings: Settings, chosen: Chosen) -> None:
+    takes = {name: method_named(name).takes for name in BUILT_IN["method"]}
     for name in Settings.model_fields:
-        users = [method for method, kind in METHODS.items() if name in kind.takes]
+        users = [method for method in takes if name in takes[method]]
         if name == "local_steps" and settings.unit == "client":
             continue
         neutral = (None, 1) if name in ("compression", "rows") else (None,)
-        if users and settings.method not in users and getattr(settings, name) not in neutral:
+        if users and name not in chosen.method.takes and getattr(settings, name) not in neutral:
             raise FedsketchError(
                 f"{flag_name(name)} has no effect on method {settings.method}: it is for {', '.join(users)}"
             )
+    if chosen.broadcasts_sketch(settings) and settings.error_feedback is not None:
+        raise FedsketchError(f"method {settings.method} has error feedback only with top-k")
+    if settings.compression == "auto" and not (chosen.broadcasts_sketch(settings) and settings.privacy):
+        raise FedsketchError("compression auto needs privacy, and method fresh or fedavg without top-k")
+    if settings.proximal and (settings.local_steps or chosen.method.takes.get("local_steps") or 1) == 1:
+        raise FedsketchError("proximal needs local-steps of 2 or more, with unit client or method fedavg")
 
 
 def _recipe(settings: Settings) -> _Recipe:
@@ -95,37 +94,38 @@ def _noise_is_correlated(settings: Settings) -> bool:
     return settings.cohorts == "cyclic" and settings.privacy and settings.noise == "server"
 
 
-def _compression(settings: Settings) -> float | str | None:
-    if "compression" not in METHODS[settings.method].takes:
+def _compression(settings: Settings, chosen: Chosen) -> float | str | None:
+    if "compression" not in chosen.method.takes:
         return None
-    if settings.sends_tables:
+    if chosen.broadcasts_sketch(settings):
         return _recipe(settings).compression or (
             "auto" if settings.privacy and not _noise_is_correlated(settings) else 1.0
         )
     return _recipe(settings).compression or 10.0
 
 
-def _bits(settings: Settings) -> int:
+def _bits(settings: Settings, chosen: Chosen) -> int:
     """Fewer bits buy more cells. A cohort's many small tables are not worth the time that packing takes."""
-    if not settings.sends_tables or settings.unit == "client":
+    if not chosen.broadcasts_sketch(settings) or settings.unit == "client":
         return 32
     if settings.compression == "auto" or (settings.compression or 1) >= _HALF_BYTES_FROM:
         return 4
     return 8 if (settings.compression or 1) >= _recipe(settings).packed_from else 32
 
 
-def _in_cells(settings: Settings) -> float:
+def _in_cells(settings: Settings, chosen: Chosen) -> float:
     """Roughly how many times fewer cells a table has than the model; 1 if that is not fixed."""
     if settings.compression is None or settings.compression == "auto":
         return 1
-    bits = max(settings.bits or 32, 16 * (settings.noise == "shared")) if settings.sends_tables else 32
+    bits = max(settings.bits or 32, 16 * (settings.noise == "shared")) if chosen.broadcasts_sketch(settings) else 32
     return max(1, settings.compression * bits / 32)
 
 
-def _with_rows(settings: Settings) -> Settings:
+def _with_rows(settings: Settings, chosen: Chosen) -> Settings:
     """Entries that share a row or a column of a weight collide most, and several small hashes average that out."""
     rows, (least, most) = _recipe(settings).rows, _MANY_ROWS
-    if rows > 1 and settings.sends_tables and settings.unit == "example" and least <= _in_cells(settings) <= most:
+    fits = chosen.broadcasts_sketch(settings) and least <= _in_cells(settings, chosen) <= most
+    if rows > 1 and fits and settings.unit == "example":
         return _filled(settings, rows=rows, unsketched="*.bias") if settings.rows is None else settings
     return settings
 
@@ -134,10 +134,10 @@ def _filled(settings: Settings, **defaults: object) -> Settings:
     return settings.model_copy(update={k: v for k, v in defaults.items() if getattr(settings, k) is None})
 
 
-def resolve(settings: Settings, train_size: int) -> Settings:
+def resolve(settings: Settings, chosen: Chosen, train_size: int) -> Settings:
     """Fills in every default but the learning rate, which needs the plan."""
-    _refuse_idle_settings(settings)
-    recipe, method, clients = _recipe(settings), METHODS[settings.method], settings.clients or 1
+    _refuse_idle_settings(settings, chosen)
+    recipe, method, clients = _recipe(settings), chosen.method, settings.clients or 1
     settings = _filled(settings, **{name: value for name, value in method.takes.items() if name != "rows"})
     if settings.unit == "example":
         if train_size == 0:
@@ -146,24 +146,24 @@ def resolve(settings: Settings, train_size: int) -> Settings:
         rounds = math.ceil(recipe.rounds / (settings.local_steps or 1))
         settings = _filled(settings, rounds=rounds, batch_size=min(batch_size, train_size))
     else:
-        cohort = clients if method.traits.remembers else max(_SMALLEST_COHORT, round(_COHORT_SHARE * clients))
+        cohort = clients if isinstance(method, WorkerMethod) else max(_SMALLEST_COHORT, round(_COHORT_SHARE * clients))
         settings = _filled(
             settings, rounds=recipe.client_rounds, clients_per_round=min(cohort, clients), local_steps=1, local_lr=0.05
         )
     # Each of these steps reads what the one before it has filled in.
-    settings = _filled(settings, noise=method.traits.least_noise(settings.unit))
+    settings = _filled(settings, noise="worker" if chosen.computes_on_workers(settings) else "server")
     shared = settings.noise == "shared"
     settings = _filled(settings, colluders=1 if shared else None, quorum=0.75 if shared else 0.5)
     settings = _filled(settings, cohorts=_cohorts(settings))
-    settings = _filled(settings, compression=_compression(settings))
+    settings = _filled(settings, compression=_compression(settings, chosen))
     return _filled(
-        _with_rows(_filled(settings, bits=_bits(settings))),
+        _with_rows(_filled(settings, bits=_bits(settings, chosen)), chosen),
         rows=method.takes.get("rows"),
         sketch_error=0.05 if settings.compression == "auto" else None,
         clip_norm=0.1 if settings.privacy else None,
         epsilon=3.0 if settings.privacy and settings.noise_multiplier is None else None,
         eval_every=max(1, (settings.rounds or 1) // recipe.evaluations),
-        momentum=recipe.momentum,
+        momentum=0.0 if chosen.optimizer.normalises else recipe.momentum,
         bands=min(cycle_of(settings) or 1, MOST_BANDS) if _noise_is_correlated(settings) else None,
         examples=train_size if settings.task in OWN_FILES and settings.unit == "example" else None,
         windows="paragraphs" if settings.task in OF_TEXT else None,
@@ -172,25 +172,28 @@ def resolve(settings: Settings, train_size: int) -> Settings:
 
 def _drift(settings: Settings, plan: Plan) -> float:
     """The deviation of all the noise that a weight gathers, at a step of 1."""
-    members = expected_units(settings) if plan.unit == "client" else plan.clients
+    members = expected_members(settings)
     draws = plan.rounds / math.sqrt(plan.bands)  # correlated noise partly cancels
-    return plan.total_multiplier(members, members) * math.sqrt(draws) / expected_units(settings)
+    return plan.mechanism.total_multiplier(members, members) * math.sqrt(draws) / expected_units(settings)
 
 
-def with_learning_rate(settings: Settings, plan: Plan) -> Settings:
+def with_learning_rate(settings: Settings, chosen: Chosen, plan: Plan) -> Settings:
     """The default keeps the noise in the weights at the recipe's level, and falls slowly with compression."""
     if settings.lr is not None:
         return settings
-    recipe = _recipe(settings)
-    method = "fresh" if (settings.method, settings.unit) == ("fedavg", "client") else settings.method
-    clipped_gain, unclipped_gain = _GAINS.get(method, (1.0, 1.0))
-    if settings.method == "signum":  # a sign has one size, whatever the clip norm and the noise
+    recipe, method = _recipe(settings), chosen.method
+    averages = isinstance(method, FedAvg) and settings.unit == "client"  # there, every method averages local steps
+    clipped_factor, unclipped_factor = (1.0, 1.0) if averages else method.lr_factors
+    if chosen.optimizer.normalises:
+        lr = _ADAPTIVE_WALK * (1 - (settings.momentum or 0)) ** 0.5 / math.sqrt(plan.rounds)
+    elif method.normalises:
         lr = _SIGN_WALK / math.sqrt(plan.rounds)
     elif plan.clip_norm is None:
-        lr = unclipped_gain * recipe.unclipped_lr
+        lr = unclipped_factor * recipe.unclipped_lr
     else:
-        lr = clipped_gain * recipe.step / plan.clip_norm / max(_drift(settings, plan) / recipe.drift, 2 / 3)
+        lr = clipped_factor * recipe.step / plan.clip_norm / max(_drift(settings, plan) / recipe.drift, 2 / 3)
     if recipe.compression:
         usual = settings.model_copy(update={"compression": recipe.compression, "noise": "server"})
-        lr *= min(1, _in_cells(usual.model_copy(update={"bits": _bits(usual)})) / _in_cells(settings)) ** 0.25
+        usual = usual.model_copy(update={"bits": _bits(usual, chosen)})
+        lr *= min(1, _in_cells(usual, chosen) / _in_cells(settings, chosen)) ** 0.25
     return settings.model_copy(update={"lr": float(f"{lr:.3g}")})

@@ -4,16 +4,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedsketch.clipping.batches import mapped, take
+from fedsketch.config import planning
+from fedsketch.config.builder import build
 from fedsketch.config.defaults import resolve, with_learning_rate
+from fedsketch.config.devices import pick_device
+from fedsketch.config.plugins import NO_OBJECTS, Objects, choose
+from fedsketch.config.workers import public_clipper
 from fedsketch.errors import FedsketchError
 from fedsketch.federation import checkpoints
-from fedsketch.federation.replica import pick_device
-from fedsketch.federation.runs import RunServer
-from fedsketch.federation.setup import Setup, make_plan
-from fedsketch.federation.tables import Tables
+from fedsketch.federation.server import Server
+from fedsketch.privacy.plan import Plan
 from fedsketch.problem.task import Task
 from fedsketch.reports import folder
-from fedsketch.settings import OF_ONE_COMMAND, Settings, flag_name, parse, read_file
+from fedsketch.reports.outline import Outline
+from fedsketch.settings import OF_ONE_COMMAND, PATHS, Settings, flag_name, parse, read_file
 from fedsketch.tasks import load_task, schemas
 
 # None of these enters the privacy plan.
@@ -25,14 +29,23 @@ _MAY_CHANGE = {
 
 @dataclass(frozen=True)
 class Job:
+    """A run that is ready for an engine."""
+
+    settings: Settings  # with all their defaults, for the code that builds an engine's nodes
     task: Task
-    server: RunServer
+    server: Server
+    outline: Outline
     out: Path
     resumes: bool
+    timeout: float  # seconds to wait in an exchange
+    last_round: int  # at which this command stops
+    checkpoint_every: int | None
+    has_ledger: bool
+    sole_ledger: Path | None  # one that is known to pay for every client
 
 
-def _stored(asked: Settings) -> Setup | None:
-    """The setup of the run to resume. A command that names its settings starts the run if it never began."""
+def _stored(asked: Settings) -> tuple[Settings, Plan] | None:
+    """Those of the run to resume. A command that names its settings starts the run if it never began."""
     if not asked.resume:
         folder.require_free(asked.out)
         return None
@@ -43,24 +56,37 @@ def _stored(asked: Settings) -> Setup | None:
             raise FedsketchError(f"{asked.out} holds no run to resume")
         folder.require_free(asked.out)
         return None
-    setup, _ = checkpoints.read_journal(asked.out)
+    try:
+        settings, plan = planning.from_json(checkpoints.read_journal(asked.out)[0])
+    except (KeyError, TypeError) as error:
+        raise checkpoints.unreadable_journal(asked.out, error) from None
     if checkpoints.began_with_a_ledger(asked.out) and asked.ledger is None:
         raise FedsketchError(f"the run in {asked.out} is charged to a ledger: give --ledger again")
     given = {name: getattr(asked, name) for name in sorted(asked.model_fields_set)}
-    if setup.plan.unit == "client":  # such a run does not store it
+    if plan.unit == "client":  # such a run does not store it
         given.pop("examples", None)
     if "lr" not in given and (asked.out / folder.SETTINGS).exists():  # an earlier resume may have lowered it
-        given["lr"] = parse(read_file(asked.out / folder.SETTINGS)).lr or setup.settings.lr
+        given["lr"] = parse(read_file(asked.out / folder.SETTINGS)).lr or settings.lr
     for name, value in given.items():
-        if name not in _MAY_CHANGE and value != (was := getattr(setup.settings, name)):
+        if name not in _MAY_CHANGE and value != (was := getattr(settings, name)):
             raise FedsketchError(f"the run in {asked.out} has {flag_name(name)} {was}, and cannot go on with {value}")
-    return Setup(setup.settings.model_copy(update=given), setup.plan)
+    return settings.model_copy(update=given), plan
 
 
-def prepare(settings: Settings, engine: str, task: Task | None = None) -> Job:
+def _outline(settings: Settings, engine: str) -> Outline:
+    """A summary is made to be passed on alone, so its settings have no paths."""
+    paths = set(map(flag_name, PATHS))
+    values = {key.replace("-", "_"): value for key, value in settings.as_stored().items() if key not in paths}
+    if settings.model and "/" in settings.model and Path(settings.model).expanduser().is_dir():
+        values["model"] = Path(settings.model).name
+    return Outline(values, settings.as_toml(), engine, settings.eval_every or 1, settings.compressibility)
+
+
+def prepare(settings: Settings, engine: str, task: Task | None = None, objects: Objects = NO_OBJECTS) -> Job:
     settings = settings.model_copy(update={"engine": engine})
     stored = _stored(settings)
-    settings = stored.settings if stored else settings
+    settings = stored[0] if stored else settings
+    chosen = choose(settings, objects)
     if settings.compressibility and engine != "local":
         raise FedsketchError("compressibility reads every client's examples, so it needs the local engine")
     device = pick_device(settings.device)
@@ -72,12 +98,27 @@ def prepare(settings: Settings, engine: str, task: Task | None = None) -> Job:
     task = task or load_task(settings, schemas.stored_in(settings.out) if stored and settings.out else {})
     if settings.clients not in (None, task.clients):
         raise FedsketchError(f"the task has {task.clients} clients, not {settings.clients}")
-    if stored is None:
+    if stored:
+        plan = stored[1]
+    else:
         named = settings.model_copy(update={"clients": task.clients, "model": task.model or None, **absolute})
-        settings = resolve(named, task.train_size)
-        plan = make_plan(settings, task.train_size)
-    server = RunServer(stored or Setup(with_learning_rate(settings, plan), plan), task, device)
-    if task.test_data is not None and settings.unit == "example":
+        settings = resolve(named, chosen, task.train_size)
+        plan = planning.make_plan(settings, task.train_size)
+        settings = with_learning_rate(settings, chosen, plan)
+    server = Server(build(settings, plan, chosen), task, device)
+    if task.test_data is not None and settings.unit != "client":
         # A model that mixes examples is refused here, on public data, before any client runs it.
-        Tables(server.replica, task, []).clipper(mapped(take(task.test_data, slice(4)), lambda x: x.to(device)))
-    return Job(task, server, settings.out or folder.fresh_folder(), stored is not None)
+        public_clipper(settings, server.replica, task)(mapped(take(task.test_data, slice(4)), lambda x: x.to(device)))
+    return Job(
+        settings=settings,
+        task=task,
+        server=server,
+        outline=_outline(settings, engine),
+        out=settings.out or folder.fresh_folder(),
+        resumes=stored is not None,
+        timeout=settings.timeout,
+        last_round=min(settings.stop_after or plan.rounds, plan.rounds),
+        checkpoint_every=settings.checkpoint_every,
+        has_ledger=settings.ledger is not None,
+        sole_ledger=None if engine == "mpi" else settings.ledger,  # each rank may have its own
+    )

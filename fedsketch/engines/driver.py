@@ -14,7 +14,7 @@ from fedsketch.errors import Diverged, FedsketchError
 from fedsketch.federation import checkpoints
 from fedsketch.federation.evidence import Tally
 from fedsketch.federation.hub import Hub, Link
-from fedsketch.federation.server import Outcome
+from fedsketch.federation.round import Outcome
 from fedsketch.problem.scoring import for_loss_alone
 from fedsketch.reports import folder
 from fedsketch.reports.history import OnRound
@@ -49,7 +49,7 @@ class _Run:
         from fedsketch.reports.report import Report  # clients do without TensorBoard
 
         self._job, self._hub, self._server = job, hub, job.server
-        self.report = Report(job.server, job.task, job.out, totals, quiet)
+        self.report = Report(job.server, job.task, job.outline, job.out, totals, quiet)
         self._guard = DivergenceGuard(job.server, baseline, self.report.warn)
         self._tally = Tally(**totals.get("evidence", {}))
         self.learning = LearningCheck(job.server.replica, baseline, self._tally, self.report.warn)
@@ -69,7 +69,7 @@ class _Run:
         self._checkpoint_due = time.monotonic() + max(0.1, (time.monotonic() - began) / _CHECKPOINT_SHARE)
 
     def play(self, last: int, stop: threading.Event, goes_on: Callable[[], bool]) -> None:
-        replica, every, abandoned = self._server.replica, self._server.setup.settings.checkpoint_every, 0
+        replica, every, abandoned = self._server.replica, self._job.checkpoint_every, 0
         stored = checkpoints.read_run(self._job.out)
         if replica.round < last:
             self._guard.begin()
@@ -103,8 +103,8 @@ class _Run:
     def _play_round(self) -> Outcome | None:
         self.learning.evidence.before_round()
         outcome = self._hub.play_round()
-        if outcome and not outcome.abandoned:
-            self.learning.evidence.after_round(outcome)
+        if outcome and outcome.total:
+            self.learning.evidence.after_round(outcome.total)
             self._guard.check()
             self.learning.check()
         return outcome
@@ -155,12 +155,11 @@ def drive(
 ) -> None:
     """After each round, a true `on_round` finishes the run, and a false `goes_on` stops it as --stop-after does."""
     server, out = job.server, job.out
-    settings, rounds = server.setup.settings, server.setup.plan.rounds
     if job.resumes and (out / folder.SUMMARY).exists():
         if not quiet:
             print(f"The run in {out} is already finished.")
         return
-    hub = Hub(server, link)
+    hub = Hub(server, link, job.timeout)
     try:
         with contextlib.ExitStack() as stack:
             if not job.resumes:
@@ -169,10 +168,10 @@ def drive(
             stack.enter_context(checkpoints.locked(out))
             if not job.resumes:
                 folder.require_free(out)
-                checkpoints.begin_journal(out, server.setup)
+                checkpoints.begin_journal(out, server.setup, job.has_ledger)
             baseline = Baseline(server, for_loss_alone(job.task))
-            totals = checkpoints.restore(out, server)
-            folder.describe(out, settings, job.task.files)
+            totals = checkpoints.restore(out, server, job.sole_ledger)
+            folder.describe(out, job.outline.toml, job.task.files)
             if job.resumes:
                 if not quiet:
                     _say_where_it_stands(job)
@@ -180,7 +179,7 @@ def drive(
             run, stop = _Run(job, hub, baseline, totals, on_round, quiet), stack.enter_context(_stop_requests())
             try:
                 with contextlib.closing(run.report):
-                    run.play(min(settings.stop_after or rounds, rounds), stop, goes_on)
+                    run.play(job.last_round, stop, goes_on)
                     if run.is_finished:
                         run.report.evaluate()  # a resumed run may have had no round left
             except Diverged as error:

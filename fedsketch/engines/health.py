@@ -13,7 +13,7 @@ from torch import Tensor
 from fedsketch.clipping.batches import mapped, size_of
 from fedsketch.errors import Diverged, FedsketchError
 from fedsketch.federation.evidence import Evidence, Tally
-from fedsketch.federation.replica import Replica, learning_rate
+from fedsketch.federation.replica import Replica
 from fedsketch.federation.server import Server
 from fedsketch.methods.base import Tensors
 from fedsketch.problem.scoring import mean_scores
@@ -89,16 +89,16 @@ class DivergenceGuard:
 
     def begin(self) -> None:
         """Takes note of a resumed run's weights, and spends no round on a step that is sure to blow up."""
-        settings, growth = self._replica.settings, self._baseline.growth()
+        setup, growth = self._replica.setup, self._baseline.growth()
         if self._replica.applied:
             self._keep_if_steady(growth)
             if growth > _GROWN and self._baseline.first_loss is not None:
                 self._keep_if_best(self._baseline.loss(), self._baseline.first_loss)
-        lr = learning_rate(settings, self._replica.round)
+        lr = setup.learning_rate(self._replica.round)
         remedy = "lower the learning rate, and go on with --resume --lr. No round was spent on it"
         if lr > _MOST_LR:
             raise FedsketchError(f"a learning rate of {lr:g} would overflow the weights: {remedy}")
-        if (decay := lr * settings.weight_decay) > 2:
+        if (decay := lr * setup.weight_decay) > 2:
             raise FedsketchError(f"lr times weight-decay is {decay:.3g}, and above 2 the weights grow: {remedy}")
 
     def check(self) -> None:

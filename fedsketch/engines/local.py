@@ -3,12 +3,13 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 
+from fedsketch.config.plugins import NO_OBJECTS, Objects
 from fedsketch.config.preparation import Job, prepare
 from fedsketch.engines.driver import drive
 from fedsketch.errors import FedsketchError
 from fedsketch.federation.clients import Clients
 from fedsketch.federation.hub import Done
-from fedsketch.federation.tables import Redacted
+from fedsketch.privacy.redaction import Redacted
 from fedsketch.problem.task import Task
 from fedsketch.reports import folder
 from fedsketch.reports.history import OnRound
@@ -36,9 +37,9 @@ class LocalLink:
 
 
 def link_for(job: Job) -> LocalLink:
-    setup, device = job.server.setup, job.server.replica.device
+    setup, held, device = job.server.setup, range(job.task.clients), job.server.replica.device
     return LocalLink(
-        [Clients(setup, job.task, range(job.task.clients), device, setup.settings.ledger, runs_the_server=True)]
+        [Clients(setup, job.task, held, device, job.sole_ledger, runs_the_server=True, is_the_server=True)]
     )
 
 
@@ -56,9 +57,16 @@ def _causes_restored() -> Iterator[None]:
         raise FedsketchError(f"{str(error).removesuffix(Redacted.ENDING)}: {kind}{reason}") from cause
 
 
-def run(settings: Settings, task: Task | None = None, *, on_round: OnRound | None = None, quiet: bool = False) -> Job:
+def run(
+    settings: Settings,
+    task: Task | None = None,
+    objects: Objects = NO_OBJECTS,
+    *,
+    on_round: OnRound | None = None,
+    quiet: bool = False,
+) -> Job:
     with _causes_restored():
-        job = prepare(settings, "local", task)
+        job = prepare(settings, "local", task, objects)
         link = link_for(job)
         drive(job, link, on_round=on_round, quiet=quiet)
     if (job.out / folder.SUMMARY).exists():  # clients cannot tell that a run has ended before its last round

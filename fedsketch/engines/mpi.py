@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
+from fedsketch.config.nodes import NodeConfig
 from fedsketch.config.preparation import Job, prepare
 from fedsketch.engines.driver import drive
 from fedsketch.engines.node import Node
@@ -66,7 +67,7 @@ class _Link:
 
     def deal(self, job: Job, settings: Settings, simulated: bool) -> None:
         size, clients = self._world.Get_size(), job.task.clients
-        run = job.server.setup.settings
+        run = job.settings
         has_data = run.task not in OWN_FILES or run.data_dir is not None
         if not (count := min(clients, size if has_data else size - 1)):
             raise FedsketchError(f"task {run.task} needs --data-dir, or further ranks that have their own")
@@ -74,7 +75,9 @@ class _Link:
         if 0 in self._ranks:
             # The other ranks then number the clients by their ledgers, and this one must do the same.
             task = None if settings.ledger and settings.client_column else job.task
-            self._own = Node(count - 1, count, settings, task, trusting=task is not None, simulated=simulated)
+            self._own = Node(
+                NodeConfig(count - 1, count, settings, task, trusting=task is not None, simulated=simulated)
+            )
         self._sending += [self._world.Isend(str(count).encode(), rank, _PLACE) for rank in self._ranks if rank]
 
     def nodes(self) -> list[int]:
@@ -130,7 +133,7 @@ def _serve(world: "Intracomm", settings: Settings, simulated: bool) -> BaseExcep
     link, ending, timeout = _Link(world), None, settings.timeout
     try:
         job = prepare(settings, "mpi")
-        timeout = job.server.setup.settings.timeout
+        timeout = job.timeout
         link.deal(job, settings, simulated)
         drive(job, link)
     except (FedsketchError, KeyboardInterrupt) as error:
@@ -162,7 +165,7 @@ def _train(world: "Intracomm", settings: Settings, local_rank: int, simulated: b
     if (count := int(data)) > world.Get_size():  # more nodes would each seem to know less of the noise
         raise FedsketchError(f"rank 0 deals the clients to {count} nodes, but there are {world.Get_size()} ranks")
     trusting = settings.ledger is None
-    node = Node(world.Get_rank() - 1, count, settings, local_rank=local_rank, trusting=trusting, simulated=simulated)
+    node = Node(NodeConfig(world.Get_rank() - 1, count, settings, None, local_rank, trusting, simulated))
     letter: list[bytes] = []
     for tag, data in iter(receive, (_GOODBYE, b"")):
         if tag == _MESSAGE:

@@ -69,8 +69,8 @@ class Accounts:
         one in a cycle, but a new run is refused if none of these ledgers would last to its end.
         """
         plan = self._plan
-        members = plan.schedule.largest if plan.noise == "shared" else plan.clients
-        rounds = int(round == 0) if plan.has_cohorts else plan.rounds - round
+        members = plan.cohorts.largest
+        rounds = int(round == 0) if plan.cohorts.partial else plan.rounds - round
         ledgers = list(map(self._open, dict.fromkeys(self._paths.values())))
         for ledger in ledgers:
             release = ledger.release_of(plan, members, rounds)

@@ -19,7 +19,7 @@ import safetensors.torch
 
 from fedsketch.errors import FedsketchError
 from fedsketch.federation import accounts
-from fedsketch.federation.runs import Run, RunServer
+from fedsketch.federation.runs import Run
 from fedsketch.federation.server import Server
 from fedsketch.federation.setup import Setup
 
@@ -52,14 +52,18 @@ def _require_format(path: Path, version: object) -> None:
         raise FedsketchError(f"{path} is in format {version}, and this release reads format {FORMAT}")
 
 
-def read_journal(out: Path) -> tuple[Setup, int]:
-    """The run's setup, and how many rounds it has begun: a line of JSON, and then a byte for each."""
+def read_journal(out: Path) -> tuple[bytes, int]:
+    """The run's setup as a line of JSON, and how many rounds it has begun, each of which adds a byte."""
     try:
         header, newline, rounds = (out / JOURNAL).read_bytes().partition(b"\n")
         _require_format(out / JOURNAL, json.loads(header)["format"] if newline else None)
-        return Setup.from_json(header), len(rounds)
+        return header, len(rounds)
     except (OSError, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
-        raise FedsketchError(f"cannot read {out / JOURNAL}, so the epsilon that is spent is unknown: {error}") from None
+        raise unreadable_journal(out, error) from None
+
+
+def unreadable_journal(out: Path, error: Exception) -> FedsketchError:
+    return FedsketchError(f"cannot read {out / JOURNAL}, so the epsilon that is spent is unknown: {error}")
 
 
 @contextlib.contextmanager
@@ -73,8 +77,8 @@ def locked(out: Path) -> Iterator[None]:
         yield
 
 
-def begin_journal(out: Path, setup: Setup) -> None:
-    header = {"format": FORMAT, "ledger": setup.settings.ledger is not None, **json.loads(setup.as_json())}
+def begin_journal(out: Path, setup: Setup, has_ledger: bool) -> None:
+    header = {"format": FORMAT, "ledger": has_ledger, **json.loads(setup.text)}
     write_whole(out / JOURNAL, json.dumps(header).encode() + b"\n")
 
 
@@ -140,20 +144,19 @@ def _load(path: Path, server: Server) -> dict[str, Any]:
         raise FedsketchError(f"cannot read {path}, which may be damaged ({error}): {remedy}") from None
 
 
-def _require_paid(out: Path, server: RunServer) -> None:
-    """Where the server's own command names the ledger, it must show the rounds that the checkpoint holds.
+def _require_paid(out: Path, server: Server, ledger: Path | None) -> None:
+    """A `ledger` that pays for all the clients must show the rounds that the checkpoint holds.
 
     This needs nothing but the run's folder, so it also works on another machine. Each node makes a closer check.
     """
-    settings, due = server.setup.settings, server.replica.applied - server.run.since
-    # An MPI rank may have a ledger of its own, and a round's cohort may be empty.
-    if settings.ledger is None or settings.engine == "mpi" or server.setup.plan.has_cohorts or due <= 0:
+    due = server.replica.applied - server.run.since
+    if ledger is None or server.setup.plan.cohorts.partial or due <= 0:  # a round's cohort may be empty
         return
-    if began_with_a_ledger(out) and not accounts.has_paid(settings.ledger, server.run.id, due):
-        raise accounts.another_ledger(settings.ledger)
+    if began_with_a_ledger(out) and not accounts.has_paid(ledger, server.run.id, due):
+        raise accounts.another_ledger(ledger)
 
 
-def restore(out: Path, server: RunServer) -> dict[str, Any]:
+def restore(out: Path, server: Server, ledger: Path | None = None) -> dict[str, Any]:
     """Returns the totals that were saved. Without a checkpoint the weights are the first ones.
 
     Every start of a run passes through here, with the folder locked, so this also stores a new run's id.
@@ -165,7 +168,7 @@ def restore(out: Path, server: RunServer) -> dict[str, Any]:
     server.replica.round = spent
     if stored := read_run(out):
         server.run = stored
-        _require_paid(out, server)
+        _require_paid(out, server, ledger)
     else:
         server.run = dataclasses.replace(server.run, since=spent)
         write_run(out, server.run)

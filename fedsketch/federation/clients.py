@@ -2,25 +2,25 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from fedsketch.errors import FedsketchError
-from fedsketch.federation import runs, uploads, wire
+from fedsketch.federation import runs, wire
 from fedsketch.federation.accounts import Accounts, require_unpaid
 from fedsketch.federation.digests import DataDigests
 from fedsketch.federation.replica import Replica
 from fedsketch.federation.setup import Setup
-from fedsketch.federation.tables import Operator, Tables, redact_errors
 from fedsketch.federation.wire import Kind, Message
-from fedsketch.methods import sparse
+from fedsketch.federation.worker import Operator
+from fedsketch.methods import WorkerMethod, sparse
 from fedsketch.methods.base import Tensors
-from fedsketch.privacy.plan import MOST_GAIN
-from fedsketch.privacy.secure_sum import Member
+from fedsketch.privacy import rules
+from fedsketch.privacy.redaction import redact_errors
 from fedsketch.problem.task import Task
 from fedsketch.sketch.quantising import quantise
 
@@ -42,7 +42,7 @@ class Clients:
     _taking_part: list[int]  # in that round, until its second request
     _in_step: bool  # whether the replica has had every update
     _memory: defaultdict[int, Tensors]  # what the method keeps for each client
-    _members: dict[int, Tensors]  # each client's secrets in the round's secure sum
+    _secrets: dict[int, Tensors]  # each client's secrets in the round's secure sum
 
     def __init__(
         self,
@@ -53,16 +53,18 @@ class Clients:
         ledger: Path | None = None,
         runs_the_server: bool = False,
         microbatch: int | None = None,
+        is_the_server: bool = False,
     ) -> None:
-        self.setup, self.held, self._plan = setup, held, setup.plan
-        # The local engine hands over the very object in the server's settings, which no message can do.
-        self._beside_server = ledger is not None and ledger is setup.settings.ledger
+        """With `is_the_server`, no message leaves this process, so a ledger's errors can be shown as they are."""
+        self.setup, self.held, self._plan, self._mechanism = setup, held, setup.plan, setup.plan.mechanism
+        self._beside_server = is_the_server
         with self._ledger_errors():
             self._accounts = Accounts(ledger, setup.plan, held, task.client_name) if ledger else None
         self._digests = DataDigests(task)
         task = dataclasses.replace(task, client_data=self._digests.read)
         self.replica = Replica(setup, task, device)
-        self.tables = Tables(self.replica, task, held, Operator(ledger is not None, runs_the_server, microbatch))
+        operator = Operator(ledger is not None, runs_the_server, microbatch)
+        self.worker = setup.build_worker(self.replica, task, held, operator)
         self.restore(None)
 
     def _ledger_errors(self) -> contextlib.AbstractContextManager[None]:
@@ -81,8 +83,8 @@ class Clients:
         elif message.kind == Kind.REQUEST:
             yield from self._answers(message)
         elif message.kind == Kind.SECURE:
-            yield from self._secure(message.client, message.tensors, message.phase, message.round)
-        elif message.kind == Kind.SAVE:  # only methods whose tables have all their noise keep a memory
+            yield from self._next_phase(message)
+        elif message.kind == Kind.SAVE:  # only methods whose sums have all their noise keep a memory
             yield from (Message(Kind.MEMORY, 0, x, client).encode() for client, x in self._memory.items() if x)
         elif message.kind == Kind.MEMORY and message.client in self.held:
             self._memory[message.client] = message.tensors
@@ -103,7 +105,7 @@ class Clients:
             self._accounts.forget(self._run)
 
     def _start(self, message: Message) -> bytes:
-        if Setup.from_start(message).as_json() != self.setup.as_json():
+        if wire.unpack_bytes(message.tensors["setup"]) != self.setup.text.encode():
             raise FedsketchError("the server changed the plan during the run")
         if self._asked < 0:
             self._run = runs.id_in(message.tensors)
@@ -124,7 +126,7 @@ class Clients:
 
     def _update(self, message: Message) -> None:
         self._in_step &= message.tag == self.replica.applied
-        self._taking_part, self._members = [], {}
+        self._taking_part, self._secrets = [], {}
         if self._in_step:
             self.replica.apply(message, self._memory.values())
 
@@ -135,72 +137,63 @@ class Clients:
         replica, plan = self.replica, self._plan
         if not self._asked < ask.round < plan.rounds:
             raise FedsketchError(f"a client answers no round twice and none beyond the plan, as {ask.round + 1} is")
-        tensors, self._taking_part, self._members = replica.turn_to(ask), [], {}
+        tensors, self._taking_part, self._secrets = replica.turn_to(ask), [], {}
         self._in_step = self._in_step and ask.tag == replica.tag and replica.matches(tensors["course"][1:])
         if not self._in_step:
             yield LOST
             return
-        gain, most = float(tensors["course"][0]), MOST_GAIN if plan.count_share else 1
-        if not 1 / most <= gain <= most:
+        clip_scale, most = float(tensors["course"][0]), rules.most_clip_scale(plan)
+        if not 1 / most <= clip_scale <= most:
             raise FedsketchError("the server asked for a clip norm that the plan does not allow")
-        self._asked, self._tag, self.tables.gain = ask.round, ask.tag, gain
-        cohort = sorted(set(tensors["cohort"].tolist())) if plan.cohorts_are_secret else plan.cohort(ask.round)
+        self._asked, self._tag, replica.clip_scale = ask.round, ask.tag, clip_scale
+        cohort = plan.cohorts.known_to(tensors["cohort"].tolist() if "cohort" in tensors else None, ask.round)
         clients = [client for client in cohort if client in self.held]
         with self._ledger_errors():
             self._taking_part = self._accounts.charge(clients, len(cohort), self._run) if self._accounts else clients
-        if plan.noise == "shared":
-            self._members = {client: {} for client in self._taking_part}
-            for client in self._taking_part:
-                yield from self._secure(client, {}, 0, ask.round)
-            return
-        remembers = replica.method.traits.remembers
-        for client, table in zip(self._taking_part, self.tables.of(self._taking_part, len(cohort)), strict=True):
-            memory = self._memory[client] if remembers else {}
-            yield self._encode(Kind.UPLOAD, client, uploads.upload(replica, table, client, memory))
+        releases = functools.partial(self.worker.releases, members=len(cohort))
+        uploads = self._mechanism.upload(replica.spec(self._memory), self._taking_part, releases, self._secrets)
+        for client, upload in zip(self._taking_part, uploads, strict=True):
+            yield self._encode(wire.REPLIES[self._mechanism.topic], client, upload)
 
     def _answers(self, request: Message) -> Iterator[bytes]:
         method, index = self.replica.method, request.tensors.get("index")
+        if not isinstance(method, WorkerMethod):
+            raise FedsketchError("received a second request, which this method does not make")
         if index is None or not sparse.is_index(index, method.size):
             raise FedsketchError(f"received a request that does not hold ascending coordinates below {method.size}")
         clients, self._taking_part = self._taking_part if request.round == self._asked else [], []
         for client in clients:
             exact = {"exact": method.answer(index, self._memory[client])}
-            yield self._encode(Kind.ANSWER, client, quantise(exact, self.setup.bits))
+            yield self._encode(Kind.ANSWER, client, quantise(exact, self.setup.upload_bits))
 
-    def _secure(self, client: int, request: Tensors, phase: int, round: int) -> Iterator[bytes]:
-        if round != self._asked or client not in self._members:
-            return
-        terms = self.setup.terms(round, self.replica.cells_sent)
-
-        def values() -> Tensor:
-            (table,) = self.tables.of([client], len(terms.members))
-            return self.setup.grid(len(terms.members)).encode(table.cpu())
-
-        member = Member(terms, client, self._members[client])
-        yield self._encode(Kind.SECURE, client, member.respond({k: x.cpu() for k, x in request.items()}, values), phase)
+    def _next_phase(self, call: Message) -> Iterator[bytes]:
+        if call.round == self._asked == self.replica.round and call.client in self._secrets:
+            releases = functools.partial(self.worker.releases, members=len(self._plan.cohorts.members(call.round)))
+            spec, secrets = self.replica.spec(), self._secrets[call.client]
+            reply = self._mechanism.go_on(spec, call.client, call.tensors, releases, secrets)
+            yield self._encode(Kind.SECURE, call.client, reply, call.phase)
 
     def export(self) -> Tensors:
         """All that carries over to the next message, for engines whose processes do not."""
-        marks = torch.tensor([self._asked, self._in_step, self.tables.gain], dtype=torch.float64)
+        marks = torch.tensor([self._asked, self._in_step, self.replica.clip_scale], dtype=torch.float64)
         return {
             "marks": marks,
             **runs.as_tensors(self._run),
             "taking_part": torch.tensor(self._taking_part, dtype=torch.int64),
             **wire.prefixed("replica", self.replica.export()),
             **wire.of_clients("memory", self._memory),
-            **wire.of_clients("member", self._members),
+            **wire.of_clients("member", self._secrets),
         }
 
     def restore(self, state: Tensors | None) -> None:
         """Returns to an exported state, or with None to before the start."""
         self._asked, self._in_step, self._tag, self._run = -1, False, 0, runs.id_in(state or {})
-        self._taking_part, self._memory, self._members = [], defaultdict(dict), {}
+        self._taking_part, self._memory, self._secrets = [], defaultdict(dict), {}
         if state is None:
             return
         self.replica.restore(wire.under("replica", state))
-        asked, in_step, self.tables.gain = state["marks"].tolist()
+        asked, in_step, self.replica.clip_scale = state["marks"].tolist()
         self._asked, self._in_step, self._tag = int(asked), bool(in_step), self.replica.tag
         self._taking_part = state["taking_part"].tolist()
-        memories = {name: x.to(self.replica.device) for name, x in wire.under("memory", state).items()}
-        self._memory.update(wire.by_client(memories))
-        self._members = wire.by_client(wire.under("member", state))
+        self._memory.update(wire.by_client(wire.under("memory", state, self.replica.device)))
+        self._secrets = wire.by_client(wire.under("member", state))

@@ -2,17 +2,18 @@
 
 import contextlib
 import logging
-import math
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol
 
 from fedsketch.errors import FedsketchError
 from fedsketch.federation import wire
-from fedsketch.federation.runs import RunServer
-from fedsketch.federation.server import Outcome
+from fedsketch.federation.colluders import count_colluders
+from fedsketch.federation.round import Outcome
+from fedsketch.federation.server import Server
 from fedsketch.federation.wire import Kind, Message
+from fedsketch.methods import WorkerMethod
 
 _LOG = logging.getLogger(__name__)
 _SHORTEST_NAP, _LONGEST_NAP = 1e-4, 0.05
@@ -60,9 +61,9 @@ class _Node:
 
 
 class Hub:
-    def __init__(self, server: RunServer, link: Link) -> None:
+    def __init__(self, server: Server, link: Link, timeout: float = 600) -> None:
         self._server, self._link, self._plan = server, link, server.setup.plan
-        self._timeout = server.setup.settings.timeout
+        self._timeout = timeout
         self._nodes: dict[int, _Node] = {}
         self._online: set[int] = set()
         self._saving = False
@@ -71,7 +72,7 @@ class Hub:
 
     def wait_for_quorum(self, everyone: bool = False) -> None:
         """Waits for a quorum of the clients, or for all that may still come. No round is spent on waiting."""
-        clients, fewest = self._plan.clients, self._plan.min_clients(self._plan.clients)
+        clients, quorum = self._plan.clients, self._plan.min_clients(self._plan.clients)
 
         def enough() -> bool:
             self._take_replies()
@@ -84,50 +85,16 @@ class Hub:
             ready = self._ready()
             gone = {node.held for node in self._nodes.values() if node.refusal is not None}
             left = clients - sum(len(held) for held in gone - set(ready) if held)
-            hopeless = left < fewest or (None in gone and all(n.refusal is not None for n in self._nodes.values()))
-            return hopeless or sum(map(len, ready)) >= (left if everyone else fewest)
+            hopeless = left < quorum or (None in gone and all(n.refusal is not None for n in self._nodes.values()))
+            return hopeless or sum(map(len, ready)) >= (left if everyone else quorum)
 
         wait_until(enough, self._timeout)
-        if (present := sum(map(len, self._ready()))) < fewest:
+        if (present := sum(map(len, self._ready()))) < quorum:
             reasons = sorted({node.refusal for node in self._nodes.values() if node.refusal})
             why = f"a node says: {reasons[0]}" if reasons else f"the others did not answer in {self._timeout:g} s"
-            raise FedsketchError(f"{present} of {clients} clients are there, and the quorum is {fewest}; {why}")
-        self._count_colluders(self._nodes[next(iter(self._ready().values()))])
-
-    def _count_colluders(self, node: _Node) -> None:
-        """Real nodes size their shares of the noise for colluding nodes, and the server's setup follows them.
-
-        Where that was not so from the first round on, the reported epsilon rises instead.
-        """
-        assert node.held is not None
-        count, before = node.held.step, self._server.setup.plan
-        if before.noise != "shared":
-            return
-        nodes = count if node.real and count > 1 else None
-        unsized = node.real is None or (node.real and not before.counts_nodes)
-        run, several = self._server.run, count if count > 1 else None
-        earlier = None if node.real is False else run.simulated_on
-        exposed_to = max(run.exposed_to, earlier, several if unsized else None, key=before.shortfall)
-        simulated_on = max(run.simulated_on, several if node.real is False else None, key=before.shortfall)
-        self._server.run = replace(run, exposed_to=exposed_to, simulated_on=simulated_on)
-        if (nodes, exposed_to) == (before.nodes, before.exposed_to):
-            return
-        setup = self._server.setup.among(nodes, exposed_to)
-        if (epsilon := setup.plan.epsilon()) == math.inf:
-            raise FedsketchError(
-                f"this run's noise was sized for colluding clients, and gives no guarantee against one of {count} "
-                "nodes: give each client a node of its own, or start a new run"
-            )
-        self._server.setup = self._server.replica.setup = setup
-        if exposed_to:
-            _LOG.warning("this run's noise was sized for colluding clients: against nodes, epsilon is %.3g", epsilon)
-        elif (factor := setup.plan.shortfall(nodes)) > 1:
-            _LOG.warning(
-                "each of the %d nodes knows its clients' shares of the noise, so the shares are up to %.2f times "
-                "as large; more nodes or a higher quorum need less",
-                count,
-                factor,
-            )
+            raise FedsketchError(f"{present} of {clients} clients are there, and the quorum is {quorum}; {why}")
+        held, first = next(iter(self._ready().items()))
+        count_colluders(self._server, held.step, self._nodes[first].real)
 
     def play_round(self) -> Outcome | None:
         """None if the plan passes over the round."""
@@ -145,7 +112,7 @@ class Hub:
         return outcome
 
     def collect_memories(self) -> None:
-        if self._server.replica.method.traits.remembers:
+        if isinstance(self._server.replica.method, WorkerMethod):
             self._saving = True
             self._exchange(self._ready().values(), lambda _: [Message(Kind.SAVE, 0, {}).encode()])
 
@@ -225,7 +192,7 @@ class Hub:
                 refusal = refusal or f"it is number {first} of {step} nodes, which does not fit the others"
             else:
                 node.held, node.real = range(first, self._plan.clients, step), real
-                if self._plan.noise == "shared" and any(standing != real for _, standing in others):
+                if self._plan.mechanism.counts_colluders and any(standing != real for _, standing in others):
                     refusal = (
                         refusal or "real and simulated nodes cannot share the noise, and it differs from the others"
                     )

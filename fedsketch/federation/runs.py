@@ -1,16 +1,12 @@
 """A run's id: a random, public name that it keeps across stops, so that a node can tell which run is resumed."""
 
-import dataclasses
 import secrets
 from dataclasses import dataclass, field
 
 import torch
 
 from fedsketch.federation import wire
-from fedsketch.federation.server import Server
-from fedsketch.federation.setup import Setup
 from fedsketch.methods.base import Tensors
-from fedsketch.problem.task import Task
 
 _ID_BYTES = 16
 
@@ -32,15 +28,3 @@ def id_in(tensors: Tensors) -> str:
     """Empty if there is none. It is a few hex digits whatever was sent, and so is safe in a file's name."""
     run = tensors.get("run")
     return "" if run is None or run.dtype != torch.uint8 else wire.unpack_bytes(run)[:_ID_BYTES].hex()
-
-
-class RunServer(Server):
-    """A server that tells each node which run it is joining."""
-
-    def __init__(self, setup: Setup, task: Task, device: torch.device) -> None:
-        super().__init__(setup, task, device)
-        self.run = Run()
-
-    def start(self) -> bytes:
-        start = wire.decode(super().start())
-        return dataclasses.replace(start, tensors=start.tensors | as_tensors(self.run.id)).encode()

@@ -33,6 +33,11 @@ class Kind(enum.IntEnum):
     MEMORY = 11  # either way: one client's momentum and error
 
 
+# The kinds of an exchange's messages, by its topic. A round's first call is always an ASK.
+CALLS = {"answer": Kind.REQUEST, "secure": Kind.SECURE}
+REPLIES = {"upload": Kind.UPLOAD, "answer": Kind.ANSWER, "secure": Kind.SECURE}
+
+
 @dataclass(frozen=True)
 class Message:
     kind: Kind
@@ -61,9 +66,25 @@ def _preamble(name: str, shape: torch.Size) -> bytes:
     return body[: len(body) - zeros.nbytes]
 
 
+def size_of(tensors: Mapping[str, Tensor]) -> int:
+    """The bytes of a message that holds these."""
+    return _size_of(tuple((name, x.dtype, x.shape) for name, x in tensors.items()))
+
+
+@functools.lru_cache(maxsize=64)
+def _size_of(form: tuple[tuple[str, torch.dtype, torch.Size], ...]) -> int:
+    tensors = {name: torch.zeros(shape, dtype=dtype, device="cpu") for name, dtype, shape in form}
+    return len(Message(Kind.UPDATE, 0, tensors).encode())
+
+
 def kind_of(data: bytes) -> int | None:
     """Without reading the body."""
     return data[5] if len(data) >= _HEADER.size else None
+
+
+def client_of(data: bytes) -> int:
+    """Without reading the body."""
+    return _HEADER.unpack_from(data)[5]
 
 
 def decode(data: bytes, device: torch.device | str = "cpu") -> Message:
@@ -91,9 +112,9 @@ def prefixed(prefix: object, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]
     return {f"{prefix}.{name}": x for name, x in tensors.items()}
 
 
-def under(prefix: object, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def under(prefix: object, tensors: Mapping[str, Tensor], device: torch.device | None = None) -> dict[str, Tensor]:
     """The inverse of `prefixed`."""
-    return {name.partition(".")[2]: x for name, x in tensors.items() if name.startswith(f"{prefix}.")}
+    return {name.partition(".")[2]: x.to(device) for name, x in tensors.items() if name.startswith(f"{prefix}.")}
 
 
 def by_client(tensors: Mapping[str, Tensor]) -> dict[int, dict[str, Tensor]]:

@@ -1,17 +1,9 @@
-"""What a compression method provides. A round calls it in this order:
+"""A compression method that works on the noisy mean, and so is sound wherever the noise is added."""
 
-    worker:  upload   -->  server: summand, request
-    worker:  answer   -->  (only if there was a request)
-    worker:  settle   <--  server: broadcast
-    replica: direction
-
-A method adds no noise, and computes on tables only after noise. Its traits say where that noise must be added.
-"""
-
-from abc import ABC, abstractmethod
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -20,8 +12,8 @@ from fedsketch.clipping.model import layout_of, trainable
 from fedsketch.errors import FedsketchError
 from fedsketch.kernels import derive
 from fedsketch.methods.mask import Mask
-from fedsketch.privacy.traits import Traits
 from fedsketch.sketch.factored import FactoredSketch
+from fedsketch.sketch.layout import Folding, Layout
 
 Tensors = dict[str, Tensor]
 
@@ -39,69 +31,76 @@ class Options:
     whole: frozenset[str] = frozenset()  # the parameters that travel uncompressed
     momentum: float = 0
     seed: int = 0
-    held: int = 1  # the rounds that share a hash: noise can cancel only within one
-    clipped: bool = False  # whether each example's table is clipped
+    hash_rounds: int = 1  # the rounds that share a hash: noise can cancel only within one
+    clipped: bool = False  # whether each unit's sketch is clipped
 
 
-class Method(ABC):
-    """State is explicit: a dict that starts empty and belongs to the server, to one worker or to one replica."""
+def reads(**defaults: Any) -> Mapping[str, Any]:
+    """The `takes` of a method that has a compression and a mask."""
+    return {"compression": None, "unsketched": None, "unsketched_below": None, **defaults}
 
-    traits: ClassVar[Traits]
-    takes: ClassVar[Mapping[str, Any]]  # the settings that it reads, with its own defaults where it has them
-    folds: ClassVar[bool] = False  # whether the table that is clipped and noised is a sketch, or the gradient
 
-    def __init__(self, model: nn.Module, options: Options) -> None:
-        self.options = options
-        self.mask = Mask({name: p.numel() for name, p in trainable(model).items()}, options.whole)
-        self.size = self.mask.compressed  # indices run over these coordinates
-        # The arguments of the layout, for the clipper too.
-        self.folding: dict[str, Any] = {"compression": 1, "rows": 1}
-        if self.folds:
-            self.folding = {"compression": options.compression, "rows": options.rows, "whole": options.whole}
-        self.layout = layout_of(model, **self.folding)
-        self.cells = self.layout.cells  # the length of a client's table
+class Method:
+    """Clients upload their sums of clipped sketches as they are. The method sees the mean of those after its noise.
+
+    In each round the server calls `broadcast`, and then every process calls `estimate` on the result. As it stands,
+    this class broadcasts the mean sketch and estimates the gradient linearly. A `state` is a dict of tensors that
+    starts empty and is kept in checkpoints; a method keeps nothing else that changes.
+    """
+
+    folds: ClassVar[bool] = True  # whether each gradient is sketched before it is clipped, or left whole
+    takes: ClassVar[Mapping[str, Any]] = reads(rows=1, top_k=None)  # the settings that it reads, and their defaults
+    lr_factors: ClassVar[tuple[float, float]] = (1.0, 1.0)  # on the default learning rate, with clipping and without
+    normalises: ClassVar[bool] = False  # whether its estimates have size 1, whatever the gradient's
+
+    # `bind` sets these before it calls `setup`.
+    options: Options
+    mask: Mask
+    size: int  # the parameters that are compressed
+    folding: Folding
+    layout: Layout
+    cells: int  # the length of a client's sketch
+
+    def setup(self) -> None:
+        """Called once for a model, when `size` and `top_k` can be read."""
 
     def hash_seed(self, round: int) -> int:
         """The public seed of this round's hash."""
-        return derive(self.options.seed, round // self.options.held)
+        return derive(self.options.seed, round // self.options.hash_rounds)
 
-    def sketch(self, gradients: Tensors, round: int) -> Tensor:
-        """The table of a whole gradient, for runs that clip nothing."""
-        return FactoredSketch(self.layout, self.hash_seed(round)).sketch(gradients)
+    def broadcast(self, mean: Tensors, round: int, state: Tensors) -> Tensors:
+        """Server: what every client is sent. `mean["table"]` is the noisy mean of the sketches."""
+        return mean
+
+    def estimate(self, broadcast: Tensors, round: int) -> Tensor:
+        """Every process: the flat gradient that a broadcast stands for."""
+        return self.unsketch(broadcast["table"], round)
 
     def unsketch(self, table: Tensor, round: int) -> Tensor:
-        """The linear estimate of the flat gradient."""
+        """The unbiased linear estimate of the flat gradient from a sketch of this round."""
         return flatten(FactoredSketch(self.layout, self.hash_seed(round)).unsketch(table))
 
-    def upload(self, table: Tensor, round: int, state: Tensors) -> Tensors:
-        """Worker: its table becomes what it sends, in shapes that do not depend on the values."""
-        return {"table": table}
+    def top_k(self, share: float = 1, of: int | None = None) -> int:
+        """The run's top-k if it has one. Otherwise this share of the 4-byte values that its compression allows."""
+        k = self.options.top_k or min(max(1, int(share * (of or self.budget()))), self.size)
+        if k > self.size:
+            raise FedsketchError(f"top-k {k} is more than the {self.size} parameters that are compressed")
+        return k
 
-    def summand(self, upload: Tensors) -> Tensors:
-        """Server: an upload, in a form that adds up over the workers."""
-        return upload
+    # The rest is private.
 
-    def request(self, mean: Tensors, round: int) -> Tensor | None:
-        """Server: the coordinates to ask for in a second exchange, if there is one."""
-        return None
+    @classmethod
+    def broadcasts_sketch(cls, top_k: int | None) -> bool:
+        """Whether uploads and broadcasts are both sketches, so that fewer bits buy more cells."""
+        return cls.folds and cls.broadcast is Method.broadcast
 
-    def answer(self, index: Tensor, state: Tensors) -> Tensor:
-        """Worker: its exact values there."""
-        raise FedsketchError("received a second request, which this method does not make")
+    def sketch(self, gradients: Tensors, round: int) -> Tensor:
+        """The sketch of a whole gradient. Only runs that have no privacy and clip nothing call it."""
+        return FactoredSketch(self.layout, self.hash_seed(round)).sketch(gradients)
 
-    @abstractmethod
-    def broadcast(self, mean: Tensors, round: int, state: Tensors) -> Tensors:
-        """Server: the noisy mean of the summands becomes what every client is sent.
-
-        After a second exchange `mean` also holds the `requested` coordinates and their `exact` values.
-        """
-
-    def settle(self, broadcast: Tensors, round: int, state: Tensors) -> None:  # noqa: B027
-        """Worker: forgets what the broadcast has applied."""
-
-    @abstractmethod
     def direction(self, broadcast: Tensors, round: int, state: Tensors) -> Tensor:
-        """Every replica: a broadcast becomes the flat vector that the weights descend."""
+        """What the optimizer is given. A method that has applied the momentum before its broadcast overrides this."""
+        return with_momentum(state, self.estimate(broadcast, round), self.options.momentum)
 
     def budget(self) -> int:
         """The 4-byte values that a message may hold beside the unsketched parameters."""
@@ -113,17 +112,19 @@ class Method(ABC):
             )
         return allowed - self.mask.whole
 
-    def top_k(self, share: float = 1, of: int | None = None) -> int:
-        """The k that was asked for, or else this share of some cells, by default the budget."""
-        k = self.options.top_k or min(max(1, int(share * (of or self.budget()))), self.size)
-        if k > self.size:
-            raise FedsketchError(f"top-k {k} is more than the {self.size} parameters that are compressed")
-        return k
+
+M = TypeVar("M", bound=Method)
 
 
-def reads(**defaults: Any) -> Mapping[str, Any]:
-    """The `takes` of a method that has a compression and a mask."""
-    return {"compression": None, "unsketched": None, "unsketched_below": None, **defaults}
+def bind(method: M, model: nn.Module, options: Options) -> M:
+    """A copy of `method` for one model. It learns the model's shapes and never gets the model, which sees examples."""
+    method = copy.deepcopy(method)
+    method.options, method.mask = options, Mask({n: p.numel() for n, p in trainable(model).items()}, options.whole)
+    method.folding = Folding(options.compression, options.rows, options.whole) if method.folds else Folding()
+    method.layout = layout_of(model, *method.folding)
+    method.size, method.cells = method.mask.compressed, method.layout.cells
+    method.setup()
+    return method
 
 
 def flatten(tensors: Mapping[str, Tensor]) -> Tensor:

@@ -1,14 +1,12 @@
-"""`fedavg` (McMahan et al. 2017): each worker takes local steps, and uploads the sum of their tables.
+"""`fedavg` (McMahan et al. 2017): each worker takes local steps, and uploads the sum of their sketches.
 
 The steps of a round share its hash, so that sum is the sketch of the worker's whole move. Momentum is applied to
-the mean move (Hsu et al. 2019). The steps themselves are in `federation/tables.py`, as each needs its own noise.
+the mean move (Hsu et al. 2019). The steps themselves are in `federation/worker.py`, as each needs its own noise.
 """
 
-from fedsketch.methods.base import reads
-from fedsketch.methods.fresh import Fresh
-from fedsketch.privacy.traits import Traits
+from fedsketch.methods.base import Method, reads
 
 
-class FedAvg(Fresh):
-    traits = Traits(remembers=False, nonlinear=False, answers=False, steps_locally=True)
+class FedAvg(Method):
     takes = reads(compression=1.0, rows=1, local_steps=4)
+    lr_factors = (2.0, 1.0)

@@ -5,24 +5,21 @@ begins with the unsketched parameters, which are applied in every round.
 """
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fedsketch import kernels
 from fedsketch.methods import sparse
-from fedsketch.methods.base import Method, Options, Tensors, flatten, reads, with_momentum
-from fedsketch.privacy.traits import SENDS_ITS_TABLE
+from fedsketch.methods.base import Method, Tensors, flatten, reads, with_momentum
 from fedsketch.sketch.factored import FactoredSketch
 
 
 class FetchSGD(Method):
-    traits = SENDS_ITS_TABLE
     takes = reads(rows=5, top_k=None, error_feedback=True)
-    folds = True
+    lr_factors = (8.0, 8.0)
 
-    def __init__(self, model: nn.Module, options: Options) -> None:
-        super().__init__(model, options)
+    def setup(self) -> None:
         self._factored = FactoredSketch(self.layout, self.hash_seed(0))
-        self._rotated = kernels.RotatedHash(self.size, self.layout.columns, options.rows, self.hash_seed(0))
+        self._rotated = kernels.RotatedHash(self.size, self.layout.columns, self.options.rows, self.hash_seed(0))
         # A coordinate costs the broadcast two cells, so by default it is a little smaller than an upload.
         self._k = self.top_k(0.4, of=self.cells - self.mask.whole)
 

@@ -4,22 +4,22 @@ The broadcast is the noisy table itself, and each replica decodes it and keeps t
 does that, and broadcasts the top k of its error.
 """
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from fedsketch.methods import sparse
-from fedsketch.methods.base import Options, Tensors, reads, with_momentum
-from fedsketch.methods.memory import Memory
-from fedsketch.privacy.traits import SENDS_ITS_TABLE
+from fedsketch.methods.base import Method, Tensors, reads
+from fedsketch.methods.error_feedback import ErrorFeedback
 
 
-class Fresh(Memory):
-    traits = SENDS_ITS_TABLE
+class Fresh(ErrorFeedback):
     takes = reads(rows=1, top_k=None, error_feedback=None)
-    folds = True
 
-    def __init__(self, model: nn.Module, options: Options) -> None:
-        super().__init__(model, options)
-        self._k = self.top_k() if options.top_k else None
+    @classmethod
+    def broadcasts_sketch(cls, top_k: int | None) -> bool:
+        return not top_k
+
+    def setup(self) -> None:
+        self._k = self.top_k() if self.options.top_k else None
 
     def broadcast(self, mean: Tensors, round: int, state: Tensors) -> Tensors:
         if self._k is None:
@@ -31,6 +31,4 @@ class Fresh(Memory):
         return update
 
     def direction(self, broadcast: Tensors, round: int, state: Tensors) -> Tensor:
-        if self._k is not None:
-            return super().direction(broadcast, round, state)
-        return with_momentum(state, self.unsketch(broadcast["table"], round), self.options.momentum)
+        return (ErrorFeedback if self._k else Method).direction(self, broadcast, round, state)

@@ -1,19 +1,17 @@
 """`local-topk`: each worker sends its own top k, and the update is their sum, which grows with the workers."""
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from fedsketch.methods import sparse
-from fedsketch.methods.base import Options, Tensors, reads
-from fedsketch.methods.memory import WorkerMemory
-from fedsketch.privacy.traits import Traits
+from fedsketch.methods.base import Tensors, reads
+from fedsketch.methods.error_feedback import WorkerErrorFeedback
 
 
-class LocalTopK(WorkerMemory):
-    traits = Traits(remembers=True, nonlinear=True, answers=False, steps_locally=False)
+class LocalTopK(WorkerErrorFeedback):
     takes = reads(top_k=None, error_feedback=True)
+    lr_factors = (3.0, 2.0)
 
-    def __init__(self, model: nn.Module, options: Options) -> None:
-        super().__init__(model, options)
+    def setup(self) -> None:
         self._k = self.top_k(0.5)
 
     def compress(self, error: Tensor, round: int, state: Tensors) -> Tensors:
@@ -27,7 +25,7 @@ class LocalTopK(WorkerMemory):
             return {"value": mean["sparse"]}
         return sparse.pairs(index, mean["sparse"][index], self.size)
 
-    def settle(self, broadcast: Tensors, round: int, state: Tensors) -> None:
+    def reset_error(self, broadcast: Tensors, round: int, state: Tensors) -> None:
         """Each worker has already cleared what it sent."""
 
     def direction(self, broadcast: Tensors, round: int, state: Tensors) -> Tensor:

@@ -3,20 +3,19 @@
 import math
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fedsketch.kernels import derive
-from fedsketch.methods.base import Options, Tensors, reads
-from fedsketch.methods.memory import WorkerMemory
-from fedsketch.privacy.traits import Traits
+from fedsketch.methods.base import Tensors, reads
+from fedsketch.methods.error_feedback import WorkerErrorFeedback
 
 
-class RandomK(WorkerMemory):
-    traits = Traits(remembers=True, nonlinear=False, answers=False, steps_locally=False)
+class RandomK(WorkerErrorFeedback):
     takes = reads(top_k=None, error_feedback=True)
+    is_linear = True
+    lr_factors = (2.0, 0.5)
 
-    def __init__(self, model: nn.Module, options: Options) -> None:
-        super().__init__(model, options)
+    def setup(self) -> None:
         self._k = self.top_k()
 
     def chosen(self, round: int, device: torch.device) -> Tensor:
@@ -33,7 +32,7 @@ class RandomK(WorkerMemory):
     def select(self, mean: Tensors, round: int) -> Tensors:
         return {"value": mean["value"]}
 
-    def settle(self, broadcast: Tensors, round: int, state: Tensors) -> None:
+    def reset_error(self, broadcast: Tensors, round: int, state: Tensors) -> None:
         self.clear(self.chosen(round, broadcast["value"].device), state)
 
     def direction(self, broadcast: Tensors, round: int, state: Tensors) -> Tensor:

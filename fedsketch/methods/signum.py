@@ -8,17 +8,16 @@ from torch import Tensor
 
 from fedsketch import kernels
 from fedsketch.methods.base import Tensors
-from fedsketch.methods.memory import WorkerMemory
-from fedsketch.privacy.traits import Traits
+from fedsketch.methods.error_feedback import WorkerErrorFeedback
 
 
 def _places(device: torch.device) -> Tensor:
     return 1 << torch.arange(8, dtype=torch.uint8, device=device)
 
 
-class Signum(WorkerMemory):
-    traits = Traits(remembers=True, nonlinear=True, answers=False, steps_locally=False)
+class Signum(WorkerErrorFeedback):
     takes = MappingProxyType({})
+    normalises = True
 
     def _bits(self, x: Tensor, round: int) -> Tensor:
         """A bit cannot say zero, so a public coin decides zeros and tied votes: a fixed choice would drift."""
@@ -32,13 +31,17 @@ class Signum(WorkerMemory):
     def compress(self, error: Tensor, round: int, state: Tensors) -> Tensors:
         return {"signs": self._bits(error, round)}
 
-    def summand(self, upload: Tensors) -> Tensors:
+    def decode(self, upload: Tensors) -> Tensors:
         return upload | {"signs": self._signs(upload["signs"])}
+
+    def norm_limits(self, parts: Tensors, norm: float, round: int) -> dict[str, float]:
+        limits = super().norm_limits(parts, norm, round)
+        return {name: limit for name, limit in limits.items() if name != "signs"}  # signs have one size
 
     def select(self, mean: Tensors, round: int) -> Tensors:
         return {"signs": self._bits(mean["signs"], round)}
 
-    def settle(self, broadcast: Tensors, round: int, state: Tensors) -> None:
+    def reset_error(self, broadcast: Tensors, round: int, state: Tensors) -> None:
         state["error"].zero_()
 
     def direction(self, broadcast: Tensors, round: int, state: Tensors) -> Tensor:

@@ -4,29 +4,28 @@ A second exchange collects their exact values, and the top k of those are the up
 the update is the sketch's own top k. No sketch outlives its round, so each round has a new hash.
 """
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from fedsketch import kernels
 from fedsketch.errors import FedsketchError
 from fedsketch.methods import sparse
-from fedsketch.methods.base import Options, Tensors, reads
-from fedsketch.methods.memory import WorkerMemory
-from fedsketch.privacy.traits import Traits
+from fedsketch.methods.base import Tensors, reads
+from fedsketch.methods.error_feedback import WorkerErrorFeedback
 
 
-class SketchedSGD(WorkerMemory):
-    traits = Traits(remembers=True, nonlinear=False, answers=True, steps_locally=False)
+class SketchedSGD(WorkerErrorFeedback):
     takes = reads(rows=5, top_k=None, candidates=2, error_feedback=True)
+    is_linear = True
+    lr_factors = (1.0, 0.3)
 
-    def __init__(self, model: nn.Module, options: Options) -> None:
-        super().__init__(model, options)
-        self._k = self.top_k(0.8 / (options.candidates + 2))
-        self._asked = min(round(options.candidates * self._k), self.size)
-        self._columns = options.columns or (self.budget() - self._asked) // options.rows
+    def setup(self) -> None:
+        self._k = self.top_k(0.8 / (self.options.candidates + 2))
+        self._asked = min(round(self.options.candidates * self._k), self.size)
+        self._columns = self.options.columns or (self.budget() - self._asked) // self.options.rows
         if self._columns < 1:
             raise FedsketchError(
-                f"compression {options.compression:g} leaves {self.budget()} values a round, too few for "
-                f"{self._asked} candidates and {options.rows} rows: lower compression, top-k or candidates"
+                f"compression {self.options.compression:g} leaves {self.budget()} values a round, too few for "
+                f"{self._asked} candidates and {self.options.rows} rows: lower compression, top-k or candidates"
             )
 
     def hash(self, round: int) -> kernels.RotatedHash:
@@ -39,6 +38,9 @@ class SketchedSGD(WorkerMemory):
 
     def request(self, mean: Tensors, round: int) -> Tensor | None:
         return kernels.top_k(mean["table"], self.hash(round), self._asked)[0] if self._asked else None
+
+    def answer(self, index: Tensor, state: Tensors) -> Tensor:
+        return state["error"][index]
 
     def select(self, mean: Tensors, round: int) -> Tensors:
         if not self._asked:

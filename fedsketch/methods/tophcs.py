@@ -3,29 +3,27 @@
 The update is the top k of the exact values plus the sketch's median estimates. Each round has a new hash.
 """
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from fedsketch import kernels
 from fedsketch.errors import FedsketchError
 from fedsketch.methods import sparse
-from fedsketch.methods.base import Options, Tensors, reads
-from fedsketch.methods.memory import WorkerMemory
-from fedsketch.privacy.traits import Traits
+from fedsketch.methods.base import Tensors, reads
+from fedsketch.methods.error_feedback import WorkerErrorFeedback
 
 
-class TopHCS(WorkerMemory):
-    traits = Traits(remembers=True, nonlinear=True, answers=False, steps_locally=False)
+class TopHCS(WorkerErrorFeedback):
     takes = reads(rows=5, top_k=None, top_h=None, error_feedback=True)
+    lr_factors = (0.1, 0.2)
 
-    def __init__(self, model: nn.Module, options: Options) -> None:
-        super().__init__(model, options)
+    def setup(self) -> None:
         self._k = self.top_k(0.4)
-        self._h = self.budget() // 16 if options.top_h is None else options.top_h
-        self._columns = (self.budget() - 2 * self._h) // options.rows
+        self._h = self.budget() // 16 if self.options.top_h is None else self.options.top_h
+        self._columns = (self.budget() - 2 * self._h) // self.options.rows
         if self._columns < 1:
             raise FedsketchError(
-                f"compression {options.compression:g} leaves {self.budget()} values a round, too few for "
-                f"{self._h} exact pairs and {options.rows} rows: lower compression or top-h"
+                f"compression {self.options.compression:g} leaves {self.budget()} values a round, too few for "
+                f"{self._h} exact pairs and {self.options.rows} rows: lower compression or top-h"
             )
 
     def hash(self, round: int) -> kernels.RotatedHash:

@@ -3,20 +3,18 @@
 Every worker would clear the same coordinates, so the server keeps the sum of their memories, after its noise.
 """
 
-from torch import nn
 
 from fedsketch.methods import sparse
-from fedsketch.methods.base import Options, Tensors, reads
-from fedsketch.methods.memory import Memory
-from fedsketch.privacy.traits import SENDS_ITS_TABLE
+from fedsketch.methods.base import Tensors, reads
+from fedsketch.methods.error_feedback import ErrorFeedback
 
 
-class TrueTopK(Memory):
-    traits = SENDS_ITS_TABLE
+class TrueTopK(ErrorFeedback):
     takes = reads(top_k=None, error_feedback=True)
+    folds = False
+    lr_factors = (3.0, 2.0)
 
-    def __init__(self, model: nn.Module, options: Options) -> None:
-        super().__init__(model, options)
+    def setup(self) -> None:
         self._k = self.top_k(0.5)
 
     def broadcast(self, mean: Tensors, round: int, state: Tensors) -> Tensors:

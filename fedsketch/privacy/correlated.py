@@ -35,6 +35,7 @@ class CorrelatedNoise:
         self._cycle, self._band, self._draw = cycle, band(bands), draw
         self._earlier: deque[Tensor] = deque(maxlen=bands - 1)  # the latest first
         self._next = 0
+        self._inverse = [1 / self._band[0]]  # a column of inv(B), as far as it has been needed
 
     def added(self, total: Tensor, round: int) -> Tensor:
         first = round - round % self._cycle
@@ -48,3 +49,11 @@ class CorrelatedNoise:
             self._earlier.appendleft(noise.div_(self._band[0]))
         self._next = round + 1
         return total + noise
+
+    def variance_in(self, round: int) -> float:
+        """How many times the variance of independent noise this round's has."""
+        place = round % self._cycle
+        while len(self._inverse) <= place:
+            earlier = zip(self._band[1:], reversed(self._inverse), strict=False)
+            self._inverse.append(-sum(weight * x for weight, x in earlier) / self._band[0])
+        return sum(x * x for x in self._inverse[: place + 1])

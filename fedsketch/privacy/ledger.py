@@ -18,7 +18,7 @@ from fedsketch.errors import FedsketchError
 from fedsketch.privacy import accounting
 from fedsketch.privacy.filters import Filter, GaussianFilter, Release, RenyiFilter, renyi_conversion
 from fedsketch.privacy.plan import Plan
-from fedsketch.privacy.traits import Unit
+from fedsketch.privacy.units import UNITS
 
 FORMAT = 2
 Trust = Literal["nobody", "secure-sum", "server"]
@@ -32,10 +32,10 @@ CREATE TABLE releases (multiplier REAL, rate REAL, steps INTEGER, last TEXT, PRI
 
 
 @dataclass(frozen=True)
-class Terms:
+class LedgerTerms:
     epsilon: float
     delta: float
-    unit: Unit  # with `client`, all the data behind the ledger is one client
+    unit: str  # with `client`, all the data behind the ledger is one client
     trust: Trust  # whose noise is counted beside the client's own
 
     def conversion(self, order: int) -> float:
@@ -60,14 +60,14 @@ class _Choice(NamedTuple):
     gaussian_share: float  # of delta; the Renyi filter has the rest
     order: int | None  # the Renyi filter's, if there is one
 
-    def filters(self, terms: Terms) -> list[Filter]:
+    def filters(self, terms: LedgerTerms) -> list[Filter]:
         share = self.gaussian_share
         gaussian = [GaussianFilter(terms.epsilon, share * terms.delta)] if share else []
         renyi = [RenyiFilter(terms.epsilon, (1 - share) * terms.delta, self.order)] if self.order else []
         return [*gaussian, *renyi]
 
 
-def _choose(terms: Terms, first: Release, gaussian_share: float) -> _Choice:
+def _choose(terms: LedgerTerms, first: Release, gaussian_share: float) -> _Choice:
     """The Renyi filter takes the order that allows the most releases like the first."""
     rest = dataclasses.replace(terms, delta=(1 - gaussian_share) * terms.delta)
     order = max(_ORDERS, key=lambda a: (rest.epsilon - rest.conversion(a)) / max(first.cost(a), 1e-300))
@@ -99,16 +99,16 @@ class Ledger:
         with self._transaction() as db:
             if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION or _format(db) not in (1, FORMAT):
                 raise FedsketchError(f"{path} is not a fedsketch ledger in format 1 or {FORMAT}")
-            self.terms = Terms(*db.execute("SELECT epsilon, delta, unit, trust FROM terms").fetchone())
+            self.terms = LedgerTerms(*db.execute("SELECT epsilon, delta, unit, trust FROM terms").fetchone())
 
     @classmethod
-    def create(cls, path: Path, terms: Terms) -> "Ledger":
+    def create(cls, path: Path, terms: LedgerTerms) -> "Ledger":
         if not (0 < terms.epsilon <= accounting.MOST_EPSILON and accounting.LEAST_DELTA <= terms.delta < 1):
             raise FedsketchError(
                 f"a limit needs an epsilon above 0 and at most {accounting.MOST_EPSILON:g}, and a delta from "
                 f"{accounting.LEAST_DELTA:g} to below 1"
             )
-        assert terms.unit in get_args(Unit) and terms.trust in get_args(Trust)
+        assert terms.unit in UNITS and terms.trust in get_args(Trust)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch(exist_ok=False)
@@ -142,12 +142,9 @@ class Ledger:
         terms = self.terms
         if plan.noise is None or plan.repeatable_seed is not None:
             raise FedsketchError("a client with a ledger takes part only in private runs with secret noise")
-        if plan.noise == "server" and terms.trust != "server":
-            raise FedsketchError("this client's ledger does not trust the server: use --noise worker or shared")
+        multiplier = plan.mechanism.multiplier_for_ledger(terms.trust, members)
         if (plan.unit, terms.unit) == ("example", "client"):
             raise FedsketchError("this client's ledger protects the client as a whole: use --unit client")
-        alone = plan.noise == "shared" and terms.trust == "nobody"
-        multiplier = plan.own_multiplier(members) if alone else plan.noise_multiplier
         if plan.unit == "example":
             return Release(multiplier, plan.sample_rate, rounds * plan.local_steps)
         # One example can turn a client's clipped table into any other, which is twice the bound away.

@@ -14,6 +14,7 @@ from fedsketch.clipping.batches import mapped, size_of, take
 from fedsketch.federation.server import Server
 from fedsketch.methods.base import flatten
 from fedsketch.problem.task import Task
+from fedsketch.queries.gradients import summed_gradient
 
 FOLDER = "not-private"
 WARNING = (
@@ -43,7 +44,7 @@ class Dashboard:
     def record(self) -> None:
         replica = self._replica
         replica.model.eval()
-        gradients = replica.gradient(self._loss, self._batches)
+        gradients = summed_gradient(replica.model, self._loss, self._batches)
         replica.model.train()
         gradient = flatten(gradients)
         energy = float(gradient.double().square().sum())

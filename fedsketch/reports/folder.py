@@ -13,7 +13,6 @@ from torch import nn
 
 from fedsketch.errors import FedsketchError
 from fedsketch.federation.checkpoints import JOURNAL, write_whole
-from fedsketch.settings import Settings
 
 SETTINGS, MODEL, SUMMARY = "settings.toml", "model.safetensors", "summary.json"
 
@@ -45,8 +44,8 @@ def fresh_folder() -> Path:
     return Path("runs") / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
 
 
-def describe(out: Path, settings: Settings, files: Mapping[str, bytes]) -> None:
-    for name, data in {SETTINGS: settings.as_toml().encode(), **files}.items():
+def describe(out: Path, settings: str, files: Mapping[str, bytes]) -> None:
+    for name, data in {SETTINGS: settings.encode(), **files}.items():
         write_whole(out / name, data)
 
 

@@ -12,21 +12,25 @@ from typing import Any
 
 from tqdm import tqdm
 
-from fedsketch.federation.server import Outcome, Server
+from fedsketch.federation.round import Outcome
+from fedsketch.federation.server import Server
 from fedsketch.problem.scoring import mean_scores
 from fedsketch.problem.task import Task
 from fedsketch.reports import compressibility, folder, history, summary
 from fedsketch.reports.charts import Charts
+from fedsketch.reports.outline import Outline
 from fedsketch.reports.statement import rounded_up
 
 
 class Report:
-    def __init__(self, server: Server, task: Task, out: Path, totals: dict[str, Any], quiet: bool = False) -> None:
+    def __init__(
+        self, server: Server, task: Task, outline: Outline, out: Path, totals: dict[str, Any], quiet: bool = False
+    ) -> None:
         """`totals` are those of a checkpoint, or empty. A `quiet` report prints only warnings."""
         self._server, self._task, self._out, self._quiet = server, task, out, quiet
-        self._settings, self._plan = server.setup.settings, server.setup.plan
-        self._charts = Charts(out, self._settings, server.replica.round)
-        self._dashboard = compressibility.Dashboard(server, task, out) if self._settings.compressibility else None
+        self._outline, self._plan = outline, server.setup.plan
+        self._charts = Charts(out, outline.settings, server.replica.round)
+        self._dashboard = compressibility.Dashboard(server, task, out) if outline.charts_gradients else None
         self._totals: dict[str, Any] = {"upload": 0.0, "download": 0.0, "played": 0, "seconds": 0.0, "faults": {}}
         self._totals |= {"history": []} | totals
         self._metrics: dict[str, float] | None = None  # of the latest round, if it was evaluated
@@ -43,7 +47,7 @@ class Report:
     def totals(self) -> dict[str, Any]:
         faults = Counter(self._totals["faults"]) + self._server.dropped
         seconds = self._totals["seconds"] + time.perf_counter() - self._began
-        return self._totals | {"seconds": seconds, "faults": {} if self._plan.cohorts_are_secret else dict(faults)}
+        return self._totals | {"seconds": seconds, "faults": {} if self._plan.cohorts.secret else dict(faults)}
 
     def round_done(self, outcome: Outcome | None, seconds: dict[str, float]) -> None:
         """`seconds` is by phase."""
@@ -59,7 +63,7 @@ class Report:
         self._bar.update()
         self._charts.add(scalars, done)
         self._metrics = None
-        if done % (self._settings.eval_every or 1) == 0 or done == self._plan.rounds:
+        if done % self._outline.eval_every == 0 or done == self._plan.rounds:
             self.evaluate()
 
     def record(self) -> history.Record:
@@ -72,11 +76,7 @@ class Report:
 
     def spent(self) -> str:
         epsilon = self._plan.epsilon(self._server.replica.round)
-        return (
-            "no privacy"
-            if epsilon is None
-            else f"epsilon {rounded_up(epsilon)}{' (void)' * self._settings.repeatable_noise}"
-        )
+        return "no privacy" if epsilon is None else f"epsilon {rounded_up(epsilon)}{' (void)' * self._plan.is_void}"
 
     def evaluate(self) -> dict[str, float]:
         """Scores the latest round's model, once, and records that."""
@@ -87,7 +87,7 @@ class Report:
         self._totals["history"] = [*(x for x in self._totals["history"] if x["round"] < done), self.record()]
         scalars = {f"test/{name}": value for name, value in self._metrics.items()}
         if epsilon is not None:
-            scalars["privacy/void_epsilon" if self._settings.repeatable_noise else "privacy/epsilon"] = epsilon
+            scalars["privacy/void_epsilon" if self._plan.is_void else "privacy/epsilon"] = epsilon
         up, down = (summary.size(self._totals[way]) for way in ("upload", "download"))
         status = f"{summary.headline(self._metrics)}, {self.spent()}, up {up}, down {down}"
         if not self._bar.disable:
@@ -117,10 +117,10 @@ class Report:
     def finish(self, kernels: set[str]) -> None:
         """Stores the model and the summary, and prints the result and the privacy statement."""
         metrics = self.evaluate()
-        stored = summary.summarise(self._server, self._task, metrics, self.totals(), kernels)
+        stored = summary.summarise(self._server, self._task, self._outline, metrics, self.totals(), kernels)
         folder.save(self._out, self._server.replica.model, stored)
         if self._quiet:
             return
-        for paragraph in (summary.result(stored, metrics), *summary.statement(self._server, self._task)):
+        for paragraph in (summary.result(stored, metrics), *summary.statement(self._server, self._task, self._outline)):
             print("\n" + textwrap.fill(paragraph, 100))
         print(f"\nResults are in {self._out.resolve()}", flush=True)

@@ -1,9 +1,11 @@
 """The closing privacy statement, in words that can go into a paper or an ethics review as they are."""
 
+import functools
 import math
 
 from fedsketch import __version__
 from fedsketch.privacy import accounting
+from fedsketch.privacy.mechanisms import CentralNoise, LocalNoise, Mechanism, SharedNoise
 from fedsketch.privacy.plan import Plan
 from fedsketch.problem.task import Task
 
@@ -32,7 +34,7 @@ def _colluders(plan: Plan) -> str:
         "server that holds clients is one of them."
     )
     if plan.exposed_to:
-        secret = _rounded_down(plan.noise_multiplier / plan.shortfall(plan.exposed_to))
+        secret = _rounded_down(plan.noise_multiplier * plan.mechanism.secret_share())
         text += (
             " The shares were sized for colluding clients, at least at first, so epsilon counts only the noise that "
             f"such nodes do not know, {secret} times the clip norm."
@@ -40,19 +42,32 @@ def _colluders(plan: Plan) -> str:
     return text
 
 
-def _observers(plan: Plan) -> str:
-    premise = " The guarantee takes as fixed which client holds each of the other examples." * (plan.unit == "example")
-    if plan.noise == "server":
-        text = (
-            "The server is trusted: it saw each client's table before the noise, and the guarantee does not "
-            f"hold against it, or against anyone who can read the uploads.{premise}"
-        )
-        if plan.cohorts_are_secret:
-            seen = rounded_up(plan.epsilon_if_cohorts_are_seen() or 0)
-            text += f" Against someone who also learns which clients took part in which round, epsilon is {seen}."
-        return text
-    if plan.noise == "worker":
-        return f"Each client added the whole noise itself, so the same guarantee holds against the server.{premise}"
+@functools.singledispatch
+def _observers(mechanism: Mechanism, premise: str) -> str:
+    """Against whom else the guarantee holds."""
+    raise NotImplementedError(type(mechanism))
+
+
+@_observers.register
+def _(mechanism: CentralNoise, premise: str) -> str:
+    text = (
+        "The server is trusted: it saw each client's table before the noise, and the guarantee does not "
+        f"hold against it, or against anyone who can read the uploads.{premise}"
+    )
+    if mechanism.plan.cohorts.secret:
+        seen = rounded_up(mechanism.plan.epsilon_if_cohorts_are_seen() or 0)
+        text += f" Against someone who also learns which clients took part in which round, epsilon is {seen}."
+    return text
+
+
+@_observers.register
+def _(mechanism: LocalNoise, premise: str) -> str:
+    return f"Each client added the whole noise itself, so the same guarantee holds against the server.{premise}"
+
+
+@_observers.register
+def _(mechanism: SharedNoise, premise: str) -> str:
+    plan = mechanism.plan
     return (
         "Each client added a share of the noise, and a secure sum showed the server only the noisy total. So the "
         "same guarantee holds against a server that follows the protocol, even if it pools what it knows with "
@@ -79,21 +94,20 @@ def _mechanism(plan: Plan, ended_early: bool) -> str:
     joins = f"every {plan.unit} was sampled independently with probability {plan.sample_rate:.4g}"
     if plan.sample_rate == 1 or plan.cycle == 1:
         joins = f"every {plan.unit} was used"
-    if plan.has_cohorts and plan.cycle:
+    if plan.cohorts.partial and plan.cycle:
         joins = f"one client in {plan.cycle} took its turn"
-    sent = "gradient" if plan.unit == "example" else "update"
     counted = ", with a count that steered the clipping," * bool(plan.count_share)
     text = (
-        f"In each of {'up to ' * ended_early}{steps} {joins}, the table that encodes its {sent}{counted} was clipped "
-        f"to L2 norm {plan.clip_norm:g}, and Gaussian noise of {'at least ' * (plan.noise == 'shared')}"
-        f"{_rounded_down(plan.noise_multiplier)} times that norm was added."
+        f"In each of {'up to ' * ended_early}{steps} {joins}, the table that encodes its "
+        f"{plan.protected.contribution}{counted} was clipped to L2 norm {plan.clip_norm:g}, and Gaussian noise of "
+        f"{'at least ' * plan.mechanism.counts_colluders}{_rounded_down(plan.noise_multiplier)} times that norm was added."
     )
     if plan.bands > 1:
         text += (
             f" Within each cycle that noise was correlated by a matrix mechanism of {plan.bands} bands, whose columns "
             "have norm at most 1."
         )
-    if plan.has_cohorts and not plan.cohorts_are_secret:
+    if plan.cohorts.partial and not plan.cohorts.secret:
         text += (
             f" The cohorts are public, so they amplify nothing: epsilon is for {plan.event(plan.rounds)[1]} rounds, "
             "the most that any client joined."
@@ -110,27 +124,23 @@ def privacy_statement(plan: Plan, train_size: int, example: str = Task.example, 
     if epsilon is None:
         return ["Privacy: none. No noise was added, so the model and the messages may reveal training examples."]
     guarantee = f"({rounded_up(epsilon)}, {plan.delta:g})-differentially private"
-    if plan.repeatable_seed is not None:
+    if plan.is_void:
         return [
             "Privacy: the guarantee is void. The noise and the sampling came from the seed, so anyone who "
             f"knows it can remove them. With secret noise this run would have been {guarantee}."
         ]
-    neighbours, units, several = "adding or removing one training example", train_size, "with several examples"
-    public = "numbers of examples and clients"
-    if plan.unit == "client":
-        public = "number of clients"
-        neighbours = "adding or removing all the data of one client (a removed client sends zero)"
-        units, several = plan.clients, "whose data lies on several clients"
+    unit = plan.protected
+    units = train_size if unit.within_client else plan.clients
     ending = [_early_ending(plan, done)] if done is not None and done < plan.rounds else []
     paragraphs = [
-        f"Privacy: this run is {guarantee} for {neighbours}, against anyone who sees the model or the broadcasts, "
+        f"Privacy: this run is {guarantee} for {unit.neighbours}, against anyone who sees the model or the broadcasts, "
         f"other clients included. One example is {example}.",
         *ending,
-        _observers(plan),
+        _observers(plan.mechanism, unit.premise),
         _mechanism(plan, bool(ending)),
-        f"The {public}, the test set and which clients were reachable are treated as public, and "
-        f"timing is not covered. Other runs on the same data, tuning included, spend more, and a person {several} is "
-        "protected less.",
+        f"The {unit.public}, the test set and which clients were reachable are treated as public, and "
+        f"timing is not covered. Other runs on the same data, tuning included, spend more, and "
+        f"{unit.protected_less} is protected less.",
     ]
     if plan.delta * units >= 1:
         paragraphs.append(f"Delta is not below 1 / {units}, one over the number of {plan.unit}s, so it is weak.")

@@ -1,7 +1,6 @@
 """summary.json (docs/formats.md), and the same in words."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
@@ -12,8 +11,8 @@ from fedsketch.privacy.plan import Plan
 from fedsketch.problem.task import Task
 from fedsketch.reports import compressibility
 from fedsketch.reports.history import Record
+from fedsketch.reports.outline import Outline
 from fedsketch.reports.statement import privacy_statement
-from fedsketch.settings import PATHS, Settings, flag_name
 
 FORMAT = 1
 
@@ -30,8 +29,8 @@ def headline(metrics: dict[str, float]) -> str:
     return f"accuracy {metrics[name]:.1%}" if name == "accuracy" else f"{name} {metrics[name]:.4g}"
 
 
-def statement(server: Server, task: Task) -> list[str]:
-    warning = [compressibility.WARNING] if server.setup.settings.compressibility else []
+def statement(server: Server, task: Task, outline: Outline) -> list[str]:
+    warning = [compressibility.WARNING] if outline.charts_gradients else []
     return privacy_statement(server.setup.plan, task.train_size, task.example, server.replica.round) + warning
 
 
@@ -42,7 +41,7 @@ def _number(value: float | None) -> float | None:
 
 def guarantee(plan: Plan) -> dict[str, Any]:
     return {
-        "guarantee": "none" if plan.noise is None else "holds" if plan.repeatable_seed is None else "void",
+        "guarantee": "none" if plan.noise is None else "void" if plan.is_void else "holds",
         "epsilon": plan.epsilon(),
         "epsilon_if_cohorts_are_seen": _number(plan.epsilon_if_cohorts_are_seen()),
         "epsilon_against_server": plan.epsilon_against_server(),
@@ -54,15 +53,6 @@ def guarantee(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _published(settings: Settings) -> dict[str, Any]:
-    """What settings.toml holds, with `_` for `-` and without paths: a summary is made to be passed on alone."""
-    paths = set(map(flag_name, PATHS))
-    values = {key.replace("-", "_"): value for key, value in settings.as_stored().items() if key not in paths}
-    if settings.model and "/" in settings.model and Path(settings.model).expanduser().is_dir():
-        values["model"] = Path(settings.model).name
-    return values
-
-
 def _history(plan: Plan, records: list[Record]) -> list[Record]:
     if plan.exposed_to:  # epsilon rose when the nodes became known, and so did that of the rounds before
         records = [record | {"epsilon": plan.epsilon(record["round"])} for record in records]
@@ -70,9 +60,9 @@ def _history(plan: Plan, records: list[Record]) -> list[Record]:
 
 
 def summarise(
-    server: Server, task: Task, metrics: dict[str, float], totals: dict[str, Any], kernels: set[str]
+    server: Server, task: Task, outline: Outline, metrics: dict[str, float], totals: dict[str, Any], kernels: set[str]
 ) -> dict[str, Any]:
-    plan, settings, played = server.setup.plan, server.setup.settings, max(totals["played"], 1)
+    plan, played = server.setup.plan, max(totals["played"], 1)
     return {
         "format": FORMAT,
         "fedsketch": __version__,
@@ -84,18 +74,18 @@ def summarise(
         "planned_epsilon": plan.epsilon(),
         "planned_rounds": plan.rounds,
         "updates": server.replica.applied,
-        "faults": None if plan.cohorts_are_secret else totals["faults"],  # they would show who was in a cohort
-        "not_private": [compressibility.FOLDER] if settings.compressibility else [],
-        "clients": settings.clients,
-        "method": settings.method,
-        "engine": settings.engine,
+        "faults": None if plan.cohorts.secret else totals["faults"],  # they would show who was in a cohort
+        "not_private": [compressibility.FOLDER] if outline.charts_gradients else [],
+        "clients": plan.clients,
+        "method": outline.settings["method"],
+        "engine": outline.engine,
         "parameters": server.replica.weights.numel(),
         "upload_bytes": totals["upload"] / played,
         "download_bytes": totals["download"] / played,
         "kernels": "+".join(sorted(kernels)),
         "seconds": totals["seconds"],
-        "privacy_statement": " ".join(statement(server, task)),
-        "settings": _published(settings),
+        "privacy_statement": " ".join(statement(server, task, outline)),
+        "settings": outline.settings,
         "history": _history(plan, totals["history"]),
     }
 

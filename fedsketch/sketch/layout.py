@@ -9,11 +9,20 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from fedsketch.errors import FedsketchError
 
 # An example's squared norm varies by 68% from hash to hash at 8 x 8, so sides shrink further only if they must.
 _LEAST_SIDES = (8, 4, 2, 1)
+
+
+class Folding(NamedTuple):
+    """What a layout is made from, besides the model. The default leaves every parameter as it is."""
+
+    compression: float = 1
+    rows: int = 1
+    whole: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)

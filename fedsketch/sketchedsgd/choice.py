@@ -5,16 +5,23 @@ import operator
 from typing import Any
 
 from fedsketch.errors import FedsketchError
-from fedsketch.methods import Options
+from fedsketch.methods.base import Options
+from fedsketch.methods.error_feedback import ErrorFeedback
+from fedsketch.methods.local_top_k import LocalTopK
+from fedsketch.methods.pkk import Pkk
+from fedsketch.methods.random_k import RandomK
+from fedsketch.methods.signum import Signum
+from fedsketch.methods.sketched_sgd import SketchedSGD as Sketched
+from fedsketch.methods.true_top_k import TrueTopK
 from fedsketch.sketchedsgd.optimizer import SketchedSGD
 
-NAMES = {
-    "sketch": "sketched-sgd",
-    "trueTopk": "true-topk",
-    "localTopk": "local-topk",
-    "randomK": "random-k",
-    "signum": "signum",
-    "Pkk": "pkk",
+NAMES: dict[str, type[ErrorFeedback]] = {
+    "sketch": Sketched,
+    "trueTopk": TrueTopK,
+    "localTopk": LocalTopK,
+    "randomK": RandomK,
+    "signum": Signum,
+    "Pkk": Pkk,
 }
 
 
@@ -37,7 +44,7 @@ def method_name(method: str, **switches: bool) -> str:
     return chosen.pop() if chosen else method
 
 
-def choose(method: str, opt: SketchedSGD, options: Options, size: int) -> tuple[str, Options]:
+def choose(method: str, opt: SketchedSGD, options: Options, size: int) -> tuple[type[ErrorFeedback], Options]:
     """Completes `options` from the optimizer. `size` parameters are compressed."""
     p1, p2 = count("p1", opt.p1 or 0, 0), count("p2", opt.p2 or 0, 0)
     if p2 and method in ("trueTopk", "randomK", "signum"):
@@ -52,5 +59,5 @@ def choose(method: str, opt: SketchedSGD, options: Options, size: int) -> tuple[
     )
     if method == "localTopk" and p2 and k and k <= size:  # Pkk with its sizes swapped: k go up, and p2 k are kept
         kept = min(p2 * k, size)
-        return "pkk", dataclasses.replace(options, top_k=kept, candidates=k / kept)
+        return Pkk, dataclasses.replace(options, top_k=kept, candidates=k / kept)
     return NAMES[method], options

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from fedsketch.errors import FedsketchError
-from fedsketch.methods import METHODS, Options
-from fedsketch.methods.base import Tensors
+from fedsketch.federation.round import finish_at_once
+from fedsketch.methods.base import Options, Tensors, bind
+from fedsketch.methods.error_feedback import ErrorFeedback, WorkerErrorFeedback
 from fedsketch.methods.mask import whole_names
-from fedsketch.methods.memory import Memory
 from fedsketch.sketch.quantising import dequantise, quantise
 from fedsketch.sketchedsgd.choice import choose, count, method_name
 from fedsketch.sketchedsgd.optimizer import wrapper_of
@@ -51,7 +51,7 @@ class SketchedSum:
         self._options = Options(whole=whole)
         if self.method == "sketch":
             self._options = Options(whole=whole, columns=count("c", c, 1), rows=count("r", r, 1))
-        self._built: tuple[tuple[str, Options], Memory] | None = None
+        self._built: tuple[tuple[type[ErrorFeedback], Options], ErrorFeedback] | None = None
         self._memories: list[Tensors] = []
         self._round = 0
         self.loss: Tensor | None = None
@@ -103,18 +103,17 @@ class SketchedSum:
             memory.clear()
         return self._store(method.mask.join(error[: method.size], error[method.size :]))
 
-    def _method(self) -> Memory:
+    def _method(self) -> ErrorFeedback:
         """Scripts change k and the momentum as they train, so the choice is made again at each step."""
         opt = wrapper_of(self.opt)
-        choice = name, options = choose(self.method, opt, self._options, self._size)
+        choice = kind, options = choose(self.method, opt, self._options, self._size)
         if self._built is None or self._built[0] != choice:
-            method = METHODS[name](self._model, options)
-            assert isinstance(method, Memory)
-            self._built = choice, method
+            self._built = choice, bind(kind(), self._model, options)
         method = self._built[1]
         if not self._memories:
             # Linear workers add up to one that has the whole batch, and that takes a single backward pass.
-            apart = method.traits.nonlinear or (self.method == "sketch" and options.truncate)
+            nonlinear = isinstance(method, WorkerErrorFeedback) and not method.is_linear
+            apart = nonlinear or (self.method == "sketch" and options.truncate)
             self._memories = [{} for _ in range(self.numWorkers if apart else 1)]
         elif len(self._memories) < self.numWorkers and self.method == "sketch" and options.truncate:
             raise FedsketchError("p1 cannot be switched on once training has begun")
@@ -146,18 +145,21 @@ class SketchedSum:
             return tensors
         return {name: x.to(tensors[name].dtype) for name, x in dequantise(quantise(tensors, 16)).items()}
 
-    def _exchange(self, method: Memory, gradients: Iterator[tuple[Tensor, Tensors]]) -> Tensor:
-        round, memories = self._round, self._memories
-        total: Tensors = {}
+    def _exchange(self, method: ErrorFeedback, gradients: Iterator[tuple[Tensor, Tensors]]) -> Tensor:
+        round, memories, total = self._round, self._memories, dict[str, Tensor]()
+        worker = method if isinstance(method, WorkerErrorFeedback) else None  # trueTopk works on the server alone
         for gradient, memory in gradients:
-            for name, x in method.summand(self._sent(method.upload(gradient, round, memory))).items():
-                total[name] = total[name] + x if name in total else x
-        if (index := method.request(total, round)) is not None:
-            answers = [self._sent({"exact": method.answer(index, memory)})["exact"] for memory in memories]
-            total |= {"requested": index, "exact": torch.stack(answers).sum(0)}
-        broadcast = method.broadcast(total, round, memories[0])  # trueTopk keeps its one memory on the server
-        for memory in memories:
-            method.settle(broadcast, round, memory)
+            sent = self._sent(worker.upload(gradient, round, memory) if worker else {"table": gradient})
+            total = {name: total.get(name, 0) + x for name, x in (worker.decode(sent) if worker else sent).items()}
+
+        def exact_sum(index: Tensor) -> Tensor:
+            assert worker
+            return torch.stack([self._sent({"exact": worker.answer(index, x)})["exact"] for x in memories]).sum(0)
+
+        broadcast = finish_at_once(method, total, round, memories[0], exact_sum)
+        if worker:
+            for memory in memories:
+                worker.reset_error(broadcast, round, memory)
         self._round += 1
         return method.direction(broadcast, round, {})
 

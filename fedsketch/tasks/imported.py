@@ -1,4 +1,4 @@
-"""Functions that users name as package.module:function."""
+"""Code that users name as package.module:name."""
 
 import inspect
 import pkgutil
@@ -13,26 +13,26 @@ from fedsketch.problem.task import Task
 from fedsketch.tasks.request import DEFAULT_CLIENTS, Request
 
 
-def function(name: str) -> Callable[..., Any]:
+def named_object(name: str, kind: str = "function") -> Callable[..., Any]:
     module, _, attribute = name.partition(":")
     if module.endswith(".py") or not all(part.isidentifier() for part in f"{module}.{attribute}".split(".")):
-        raise FedsketchError(f"{name} is not of the form package.module:function, which has no slash and no .py")
+        raise FedsketchError(f"{name} is not of the form package.module:{kind}, which has no slash and no .py")
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))
     try:
         found = pkgutil.resolve_name(f"{module}:")
     except ImportError as error:
-        raise FedsketchError(f"cannot import {module} from {Path.cwd()} or the installed packages: {error}") from None
+        raise FedsketchError(f"cannot import {module} from {Path.cwd()} or the installed packages: {error}") from error
     for part in attribute.split("."):
         found = getattr(found, part, None)
     if not callable(found):
-        raise FedsketchError(f"module {module} has no function {attribute}")
+        raise FedsketchError(f"module {module} has no {kind} {attribute}")
     return found
 
 
 def load(request: Request) -> Task:
     settings = request.settings
-    build = function(settings.task)
+    build = named_object(settings.task)
     parameters = inspect.signature(build).parameters
     offered = {"data_dir": settings.data_dir, "clients": settings.clients, "seed": settings.seed}
     arguments: dict[str, Any] = {key: x for key, x in offered.items() if key in parameters and x is not None}

@@ -11,7 +11,7 @@ import numpy as np
 
 from fedsketch.errors import FedsketchError
 from fedsketch.settings import Settings
-from fedsketch.tasks.imported import function
+from fedsketch.tasks.imported import named_object
 from fedsketch.tasks.request import DEFAULT_CLIENTS, optional
 
 
@@ -87,7 +87,7 @@ def _by_partitioner(name: str, labels: np.ndarray, order: np.ndarray, clients: i
     datasets, kind = optional("datasets", "datasets"), optional("flwr_datasets.partitioner", "datasets").Partitioner
 
     def draw() -> Shares:
-        partitioner = function(name)(clients)
+        partitioner = named_object(name)(clients)
         if not isinstance(partitioner, kind):
             raise FedsketchError(f"{name} must return a flwr_datasets Partitioner, not a {type(partitioner).__name__}")
         try:

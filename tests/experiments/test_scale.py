@@ -64,7 +64,7 @@ def test_only_the_cohorts_are_read_and_sampled_clients_are_let_go(tmp_path, clie
     if clients == COHORT:  # the control: clients that are in every round are read once, and kept
         assert read == list(range(COHORT)) and kept == COHORT
     else:
-        assert read == [client for round in range(ROUNDS) for client in job.server.setup.plan.cohort(round)]
+        assert read == [client for round in range(ROUNDS) for client in job.server.setup.plan.cohorts.members(round)]
         assert len(read) > COHORT and kept == 0
 
 

@@ -14,7 +14,7 @@ from fedsketch.engines import local
 from fedsketch.engines.driver import drive
 from fedsketch.engines.node import Node
 from fedsketch.federation import checkpoints, notes, wire
-from fedsketch.privacy.ledger import Ledger, Terms
+from fedsketch.privacy.ledger import Ledger, LedgerTerms
 from fedsketch.settings import parse
 from tests.clinics import steps_paid
 from tests.wiring import Recording, toy_task
@@ -30,7 +30,7 @@ def _in_a_folder(monkeypatch, tmp_path):
 
 
 def new(path):
-    return Ledger.create(path, Terms(8, 1e-5, "example", "nobody")).path
+    return Ledger.create(path, LedgerTerms(8, 1e-5, "example", "nobody")).path
 
 
 class Remote:
@@ -149,7 +149,7 @@ def test_runs_with_the_same_settings_are_not_taken_for_each_other(tmp_path):
 
 
 def test_a_sampled_client_at_its_limit_does_not_keep_a_run_from_resuming(tmp_path):
-    spent = Ledger.create(tmp_path / "books" / "a.ledger", Terms(0.5, 1e-5, "client", "nobody"))
+    spent = Ledger.create(tmp_path / "books" / "a.ledger", LedgerTerms(0.5, 1e-5, "client", "nobody"))
     others = [Ledger(new(tmp_path / "books" / f"{name}.ledger")) for name in "bc"]
     on_local("books", **RUN, **COHORTS, stop_after=2)
     on_local("books", resume=True)

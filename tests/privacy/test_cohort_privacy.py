@@ -13,7 +13,7 @@ from fedsketch.engines import local
 from fedsketch.federation import wire
 from fedsketch.federation.wire import Kind
 from fedsketch.privacy import accounting
-from fedsketch.privacy.ledger import Ledger, Terms
+from fedsketch.privacy.ledger import Ledger, LedgerTerms
 from fedsketch.privacy.plan import Plan
 from fedsketch.settings import parse, read_file
 from tests.gaussians import assert_deviation
@@ -34,10 +34,10 @@ def test_secret_cohorts_are_poisson_and_a_node_learns_only_its_own_part():
     plan = server.setup.plan
     joined = torch.zeros(400, 100)
     for round, row in enumerate(joined):
-        row[plan.cohort(round)] = 1
+        row[plan.cohorts.members(round)] = 1
     assert joined.mean() == pytest.approx(0.1, abs=0.01)
     assert 5 < joined.sum(1).var() < 14  # a fixed size would give 0
-    assert [plan.cohort(t) for t in range(3)] != [plan.cohort(t) for t in range(3)]
+    assert [plan.cohorts.members(t) for t in range(3)] != [plan.cohorts.members(t) for t in range(3)]
     server.open_round()
     parts = [wire.decode(server.calls(range(p, 100, 2))[0]).tensors["cohort"] for p in range(2)]
     assert [(part % 2 == p).all() for p, part in enumerate(parts)] == [True, True]
@@ -50,7 +50,7 @@ def test_an_empty_secret_cohort_is_a_round_like_any_other():
     link = Recording([clients])
     outcomes = play(server, link)
     plan = server.setup.plan
-    empty = next(round for round in range(12) if not plan.cohort(round))
+    empty = next(round for round in range(12) if not plan.cohorts.members(round))
     assert len({(outcome.abandoned, outcome.upload, outcome.download) for outcome in outcomes}) == 1
     updates = [message for message in link.messages if wire.kind_of(message) == Kind.UPDATE]
     assert_deviation(tables_in(updates[empty : empty + 1]), plan.noise_multiplier * plan.clip_norm)
@@ -150,7 +150,7 @@ def test_a_run_that_stored_no_cohorts_keeps_sampling_them(tmp_path):
 
 
 def test_a_cycle_that_no_ledger_would_last_is_refused_before_it_spends(tmp_path):
-    ledger = Ledger.create(tmp_path / "own.ledger", Terms(3, 1e-5, "example", "nobody"))
+    ledger = Ledger.create(tmp_path / "own.ledger", LedgerTerms(3, 1e-5, "example", "nobody"))
     values = {"unit": "client", "noise": "worker", "clients_per_round": 2, "noise_multiplier": 5, "ledger": ledger.path}
     server, clients = federation_on(toy_task(clients=4), rounds=40, **values)
     with pytest.raises(FedsketchError, match="would take"):

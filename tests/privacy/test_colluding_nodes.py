@@ -20,7 +20,7 @@ from fedsketch.federation.clients import Clients
 from fedsketch.federation.hub import Done
 from fedsketch.federation.setup import Setup
 from fedsketch.privacy import accounting
-from fedsketch.privacy.ledger import Ledger, Terms
+from fedsketch.privacy.ledger import Ledger, LedgerTerms
 from fedsketch.privacy.plan import Plan
 from fedsketch.settings import parse
 from tests.gaussians import assert_deviation
@@ -72,7 +72,7 @@ def test_whichever_nodes_collude_and_whoever_drops_out_the_secret_shares_add_up(
     for cohort in map(plan.cohort, range(plan.rounds)):
         for group in itertools.combinations(range(nodes), min(colluders, nodes - 1)):
             if (known := sum(client % nodes in group for client in cohort)) < len(cohort):
-                left.append(plan.own_multiplier(len(cohort)) ** 2 * max(1, plan.min_clients(len(cohort)) - known))
+                left.append(plan.mechanism.own_multiplier(len(cohort)) ** 2 * max(1, plan.min_clients(len(cohort)) - known))
     assert min(left) >= 4 - 1e-9
     if math.gcd(nodes, plan.cycle or 1) == 1:  # else a cohort may lie on one node, and keeps a simulation's noise
         assert min(left) == pytest.approx(4)
@@ -90,7 +90,7 @@ def epsilon_with(shares):
 
 @pytest.mark.parametrize(("trust", "charged"), [("secure-sum", 2), ("nobody", 2 / math.sqrt(2))])
 def test_a_deployment_keeps_its_epsilon_and_its_ledgers_pay_for_the_noise_that_is_secret(tmp_path, trust, charged):
-    ledgers = [Ledger.create(tmp_path / f"{i}.ledger", Terms(50, 1e-5, "example", trust)) for i in range(2)]
+    ledgers = [Ledger.create(tmp_path / f"{i}.ledger", LedgerTerms(50, 1e-5, "example", trust)) for i in range(2)]
     link = sites(toy_task(clients=8), 2, own=lambda index: {"ledger": ledgers[index].path})
     summary = finish(tmp_path / "out", lambda _: link, **RUN | {"unit": "example"})
     assert summary["updates"] == 2 and "1 of the 2 nodes. A colluder is a node" in summary["privacy_statement"]
@@ -138,7 +138,7 @@ def test_a_node_counts_the_nodes_itself_and_sums_with_none_that_count_otherwise(
     claimed["plan"]["nodes"] = 8
     start.tensors["setup"] = wire.pack_bytes(json.dumps(claimed).encode())
     real, simulated = nodes = [Node(p, 2, parse({}), task, simulated=bool(p)) for p in range(2)]
-    assert [node.join(start).setup.plan.own_multiplier(8) for node in nodes] == [2 / math.sqrt(2), 2 / math.sqrt(5)]
+    assert [node.join(start).setup.plan.mechanism.own_multiplier(8) for node in nodes] == [2 / math.sqrt(2), 2 / math.sqrt(5)]
     assert real.clients.setup.terms(0, 10).context != simulated.clients.setup.terms(0, 10).context
     with pytest.raises(FedsketchError, match="real and simulated nodes cannot share"):
         finish(tmp_path / "out", lambda _: Sites(nodes), **RUN)

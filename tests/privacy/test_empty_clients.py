@@ -15,7 +15,7 @@ from fedsketch.config.preparation import prepare
 from fedsketch.engines.node import Node, local_settings
 from fedsketch.federation import wire
 from fedsketch.federation.setup import Setup
-from fedsketch.privacy.ledger import Ledger, Terms
+from fedsketch.privacy.ledger import Ledger, LedgerTerms
 from fedsketch.settings import parse
 from fedsketch.tasks import load_task
 from tests.gaussians import assert_deviation
@@ -72,7 +72,7 @@ def visible(replies):
 def test_an_empty_node_answers_as_a_full_one_whatever_the_server_asks(tmp_path, site, unit):
     task, own, full, empty = SITES[site]
     named = with_schema(tmp_path, task)
-    ledger = Ledger.create(tmp_path / "own.ledger", Terms(100, 1e-5, "example", "nobody"))
+    ledger = Ledger.create(tmp_path / "own.ledger", LedgerTerms(100, 1e-5, "example", "nobody"))
     folders = [fill(tmp_path / str(i), files) for i, files in enumerate([full, *empty])]
     run = named | {"unit": unit, "noise": "worker", "noise_multiplier": 50, "rounds": 1, "method": "none"}
     for clients in (1, 2):  # the second does not fit the node

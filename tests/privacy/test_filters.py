@@ -13,7 +13,7 @@ from fedsketch import FedsketchError
 from fedsketch.privacy import ledger as ledgers
 from fedsketch.privacy.filters import GaussianFilter, Release, RenyiFilter
 from fedsketch.privacy.gaussian import gaussian_delta, gaussian_epsilon, largest_mu
-from fedsketch.privacy.ledger import Ledger, Terms
+from fedsketch.privacy.ledger import Ledger, LedgerTerms
 
 DELTA = 1e-5
 
@@ -80,7 +80,7 @@ def test_gaussians_too_close_to_tell_apart_have_epsilon_zero():
     [("client", 1, 1, 1.176), ("client", 1, 8, 1.13), ("example", 0.8, 1, 1.145), ("example", 0.8, 8, 1.11)],
 )
 def test_unsampled_rounds_fit_to_the_last_one(tmp_path, unit, share, epsilon, gain):
-    ledger = Ledger.create(tmp_path / "a", Terms(epsilon, DELTA, unit, "nobody"))
+    ledger = Ledger.create(tmp_path / "a", LedgerTerms(epsilon, DELTA, unit, "nobody"))
     steps = room(ledger, 200, 1.0)
     assert exact_delta(steps**0.5 / 200, epsilon) <= share * DELTA < exact_delta((steps + 1) ** 0.5 / 200, epsilon)
     assert steps / renyi_room(ledger.terms, 200, 1.0) == pytest.approx(gain, abs=0.002)
@@ -90,7 +90,7 @@ def test_unsampled_rounds_fit_to_the_last_one(tmp_path, unit, share, epsilon, ga
 
 
 def test_the_first_release_fixes_the_filters(tmp_path):
-    terms = Terms(3, DELTA, "example", "nobody")
+    terms = LedgerTerms(3, DELTA, "example", "nobody")
     sampled, unsampled = (Ledger.create(tmp_path / name, terms) for name in "ab")
     assert not sampled.charge(Release(0.1, 1.0, 1)) and sampled.filters() == []
     assert sampled.charge(Release(2, 0.01, 1)) and sampled.charge(Release(1000, 1.0, 1))
@@ -123,7 +123,7 @@ def delta_of_the_best_server(ledger):
 
 
 def test_a_server_that_chooses_its_filter_late_stays_within_delta(tmp_path, monkeypatch):
-    terms = Terms(8, DELTA, "example", "nobody")
+    terms = LedgerTerms(8, DELTA, "example", "nobody")
     delta, options = delta_of_the_best_server(Ledger.create(tmp_path / "a", terms))
     assert 0.8 * DELTA < delta <= DELTA and options == 6
 
@@ -145,7 +145,7 @@ def test_a_server_that_chooses_its_filter_late_stays_within_delta(tmp_path, monk
     ],
 )
 def test_a_ledger_in_format_1_keeps_its_history_and_its_room(tmp_path, unit, order, history):
-    terms = Terms(3, DELTA, unit, "nobody")
+    terms = LedgerTerms(3, DELTA, unit, "nobody")
     ledger = in_format_1(tmp_path / "a", terms, order, history)
     before = ledger.path.read_bytes()
     assert ledger.terms == terms and ledger.statement()[1] == history and ledger.receipt("run").rounds == 0
@@ -164,5 +164,5 @@ def test_a_ledger_in_format_1_keeps_its_history_and_its_room(tmp_path, unit, ord
 @pytest.mark.parametrize("epsilon", [0.01, 1, 500])
 @pytest.mark.parametrize("delta", [1e-10, 1e-5, 0.9])
 def test_the_gaussian_filter_passes_whatever_a_renyi_filter_did(epsilon, delta):
-    terms = Terms(epsilon, delta, "client", "nobody")
+    terms = LedgerTerms(epsilon, delta, "client", "nobody")
     assert max((epsilon - terms.conversion(a)) / a for a in ledgers._ORDERS) < largest_mu(epsilon, delta) ** 2 / 2

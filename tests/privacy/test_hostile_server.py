@@ -13,7 +13,7 @@ from fedsketch.clipping.strict import refuse_broken_model
 from fedsketch.config.preparation import prepare
 from fedsketch.federation import tables, wire
 from fedsketch.federation.clients import Clients
-from fedsketch.privacy.ledger import Ledger, Terms
+from fedsketch.privacy.ledger import Ledger, LedgerTerms
 from fedsketch.privacy.plan import Plan
 from fedsketch.problem.task import Task
 from fedsketch.settings import parse
@@ -104,7 +104,7 @@ class Experiment:
 
     def node(self, data):
         ledger = self.folder / f"{len(list(self.folder.iterdir()))}.ledger"
-        Ledger.create(ledger, Terms(8, 1e-5, "example", "server"))
+        Ledger.create(ledger, LedgerTerms(8, 1e-5, "example", "server"))
         task, server = dataclasses.replace(self.task, client_data=lambda _: data), self.server
         clients = Clients(server.setup, task, range(1), server.replica.device, ledger, microbatch=self.microbatch)
         return clients, ledger

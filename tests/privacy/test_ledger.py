@@ -16,7 +16,7 @@ from fedsketch.federation.accounts import Accounts
 from fedsketch.federation.clients import hello
 from fedsketch.federation.tables import Tables
 from fedsketch.privacy import accounting
-from fedsketch.privacy.ledger import Ledger, Release, Terms
+from fedsketch.privacy.ledger import Ledger, Release, LedgerTerms
 from fedsketch.settings import parse
 from tests.wiring import ask, federation_on, replies, toy_task, transcript
 
@@ -27,7 +27,7 @@ REFUSAL = hello(range(0, 0, 3), refusal="the node's check of the run failed, and
 @pytest.fixture
 def make(tmp_path):
     def make(epsilon=5, unit="example", trust="nobody", name="a"):
-        return Ledger.create(tmp_path / f"{name}.ledger", Terms(epsilon, 1e-5, unit, trust))
+        return Ledger.create(tmp_path / f"{name}.ledger", LedgerTerms(epsilon, 1e-5, unit, trust))
 
     return make
 
@@ -137,7 +137,7 @@ def test_each_client_has_its_own_ledger_and_stops_at_its_own_limit(make, tmp_pat
 
 @given(st.floats(0.5, 12), st.floats(0.7, 8), st.sampled_from([0.01, 0.3, 1.0]))
 def test_a_full_ledger_is_within_its_limit_by_the_tighter_accountant(tmp_path_factory, limit, multiplier, rate):
-    ledger, steps = Ledger.create(tmp_path_factory.mktemp("l") / "a.ledger", Terms(limit, 1e-5, "example", "nobody")), 0
+    ledger, steps = Ledger.create(tmp_path_factory.mktemp("l") / "a.ledger", LedgerTerms(limit, 1e-5, "example", "nobody")), 0
     for power in reversed(range(0, 13, 2)):
         steps += 2**power * ledger.charge(Release(multiplier, rate, 2**power))
     assert accounting.epsilon(multiplier, rate, steps, 1e-5) <= limit

@@ -13,7 +13,7 @@ from fedsketch.engines.local import LocalLink
 from fedsketch.federation import wire
 from fedsketch.federation.tables import Tables
 from fedsketch.federation.wire import Kind
-from fedsketch.privacy.ledger import Ledger, Terms
+from fedsketch.privacy.ledger import Ledger, LedgerTerms
 from fedsketch.privacy.plan import Plan
 from tests.wiring import (
     Recording,
@@ -78,7 +78,7 @@ def test_a_client_refuses_a_gain_outside_the_plan(quantile, gain):
 
 
 def test_with_a_ledger_unstable_local_steps_do_not_carry_one_client_into_another(tmp_path):
-    ledger = Ledger.create(tmp_path / "a.ledger", Terms(500, 1e-5, "example", "server")).path
+    ledger = Ledger.create(tmp_path / "a.ledger", LedgerTerms(500, 1e-5, "example", "server")).path
     values = {"unit": "client", "local_lr": 10, "local_steps": 60, "compression": 1, "ledger": ledger}
     emptied = with_data(toy_task(clients=4), 0, (torch.zeros(0, 12), torch.zeros(0, dtype=torch.int64)))
     assert ask(*federation_on(toy_task(clients=4), **values))[1:] == ask(*federation_on(emptied, **values))[1:]

@@ -17,7 +17,7 @@ from fedsketch.privacy.secure_sum import (
     Abandoned,
     Member,
     SecureSumServer,
-    Terms,
+    SumTerms,
     keys,
     messages,
     packing,
@@ -43,7 +43,7 @@ class Round:
     """Every answer comes from a new Member; with `carry=stored`, messages and states pass through safetensors."""
 
     def __init__(self, ids=IDS, quorum=6, cells=37, bits=19, drops=None, context=b"run 1, round 1", carry=dict):
-        self.terms = Terms(tuple(ids), quorum, cells, bits, context)
+        self.terms = SumTerms(tuple(ids), quorum, cells, bits, context)
         self.summer, self.drops, self.carry = SecureSumServer(self.terms), drops or {}, carry
         generator = torch.Generator().manual_seed(0)
         self.values = {client: torch.randint(-(2**40), 2**40, (cells,), generator=generator) for client in ids}
@@ -330,4 +330,4 @@ def test_unsound_settings_are_refused_with_a_sound_one(setting, advice):
 )
 def test_bad_terms_are_refused(change):
     with pytest.raises(FedsketchError):
-        Terms(**{"members": (1, 2), "quorum": 2, "cells": 1, "bits": 16, "context": b""} | change)
+        SumTerms(**{"members": (1, 2), "quorum": 2, "cells": 1, "bits": 16, "context": b""} | change)

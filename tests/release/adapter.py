@@ -4,6 +4,7 @@ import contextlib
 from unittest import mock
 
 from fedsketch.cli import main
+from fedsketch.config.nodes import NodeConfig
 from fedsketch.engines.node import Node
 from fedsketch.federation import wire
 from fedsketch.federation.clients import Clients
@@ -32,7 +33,7 @@ def listening():
 
 def node(task):
     """A new node that holds all of a task's clients, as a function from one encoded message to its replies."""
-    one = Node(0, 1, parse({}), task)
+    one = Node(NodeConfig(0, 1, parse({}), task))
     return lambda data: list(one.answer([data]))
 
 

@@ -5,7 +5,7 @@ import pytest
 from fedsketch.config.preparation import prepare
 from fedsketch.engines.node import Node
 from fedsketch.federation import wire
-from fedsketch.privacy.ledger import Ledger, Terms
+from fedsketch.privacy.ledger import Ledger, LedgerTerms
 from fedsketch.settings import parse
 
 SCHEMA = 'label = "y"\n[columns]\nx = { range = [0, 9] }\ny = { categories = ["no", "yes"] }\n'
@@ -15,7 +15,7 @@ NEIGHBOURS = [["ann", "bo"], ["ann"], [], ["ann", "bo", "Al Smith"], ["ann", "bo
 def seen(folder, names, ledger, clients, unit="client", nodes=1):
     """Each reply but for its table, and the examples of each client."""
     for name in ("ann", "bo"):
-        Ledger.create(folder / "books" / f"{name}.ledger", Terms(3, 1e-5, "example", "nobody"))
+        Ledger.create(folder / "books" / f"{name}.ledger", LedgerTerms(3, 1e-5, "example", "nobody"))
     (folder / "schema.toml").write_text(SCHEMA)
     (folder / "rows.csv").write_text("who,x,y\n" + "".join(f"{name},1,yes\n" for name in names))
     both = {"task": "csv", "schema": folder / "schema.toml"}

@@ -79,7 +79,7 @@ def main(settings: Settings, trials: int, confidence: float, most_rounds: int) -
         raise FedsketchError("a run with --no-privacy or --repeatable-noise claims nothing, so it cannot be audited")
     asked = dry_run(settings)
     job, canary = scaled_down(asked, most_rounds)
-    plan, changes = job.server.setup.plan, differences(asked.server.setup.settings, job.server.setup.settings)
+    plan, changes = job.server.setup.plan, differences(asked.settings, job.settings)
     _say(
         f"Auditing method {settings.method} with {plan.noise} noise on a planted model of "
         f"{len(job.server.replica.weights):,} parameters: {trials} runs with a canary {plan.unit} and {trials} without."
@@ -100,7 +100,7 @@ def main(settings: Settings, trials: int, confidence: float, most_rounds: int) -
         '"If Gaussian" assumes that the observer sees the Gaussian mechanism, with the plan\'s steps and sampling and '
         "an unknown amount of noise. The plan says just that, so either bound can refute it."
     )
-    failed = [probe.name for probe in _probe(asked.server.setup.settings, settings.ledger is not None) if probe.failed]
+    failed = [probe.name for probe in _probe(asked.settings, settings.ledger is not None) if probe.failed]
     if failed:
         print(f"FAILED: one unit has more effect than is accounted, in these probes: {'; '.join(failed)}.")
     if broken := [x.observer.name for x in findings if x.bound > x.observer.claim]:

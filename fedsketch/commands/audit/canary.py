@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fedsketch.clipping.batches import Batch
 from fedsketch.federation.replica import Replica
+from fedsketch.methods import Method, WorkerMethod
 from fedsketch.methods.base import Tensors, flatten
 from fedsketch.problem.task import Task
 from fedsketch.settings import Settings
@@ -24,7 +25,7 @@ class Aim:
 
     gradient: Tensor
     table: Tensor
-    upload: Tensor  # what a method that keeps a memory sends of that table
+    upload: Tensor  # what a worker sends of that table
     outputs: Tensor  # the gradient, as weights on the layer's outputs
 
 
@@ -36,12 +37,11 @@ def by_name(parts: Tensors) -> Tensor:
     return flatten({name: parts[name] for name in sorted(parts) if name != "count"})
 
 
-def sends_whole_tables(settings: Settings) -> bool:
-    return settings.sends_tables or settings.method == "none"
-
-
 class Canary:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, method: Method) -> None:
+        # Whether the broadcast is the noisy mean itself, and no selection from it.
+        whole = type(method).broadcast is Method.broadcast or method.broadcasts_sketch(settings.top_k)
+        self.is_broadcast_whole = whole and not isinstance(method, WorkerMethod)
         compression = 32 if settings.compression == "auto" else float(settings.compression or 1)
         self.side = max(_LEAST_SIDE, math.ceil(math.sqrt(_CELLS * compression * (settings.rows or 1))))
         self._settings, self._aims = settings, dict[tuple[int, float], Aim]()
@@ -75,7 +75,7 @@ class Canary:
         method, round, side = replica.method, replica.round, self.side
         random = torch.Generator().manual_seed(round)
         start = torch.randn(len(replica.weights), generator=random)
-        if not sends_whole_tables(self._settings):  # a top k lets one large value through, and hides many small ones
+        if not self.is_broadcast_whole:  # a top k lets one large value through, and hides many small ones
             start[int(torch.randint(side * side, (), generator=random))] = 1e4
         sketch, start = FactoredSketch(method.layout, method.hash_seed(round)), start.to(replica.device)
         parts = {"weight": start[:-side].view(side, side), "bias": start[-side:]}
@@ -85,5 +85,7 @@ class Canary:
             parts = {name: x / norm for name, x in parts.items()}
         table, rows = _unit(sketch.sketch(parts)), parts["weight"].T
         outputs = torch.cat([rows, (parts["bias"] - rows.sum(0))[None]]) * _HUGE * (self._settings.clip_norm or 1)
-        up, down = (by_name(method.summand(method.upload(sign * table, round, {}))) for sign in (1, -1))
+        if not isinstance(method, WorkerMethod):
+            return Aim(flatten(parts), table, table, outputs)
+        up, down = (by_name(method.decode(method.upload(sign * table, round, {}))).float() for sign in (1, -1))
         return Aim(flatten(parts), table, _unit(up - down), outputs)

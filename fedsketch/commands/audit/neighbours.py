@@ -14,7 +14,7 @@ from torch import nn
 from fedsketch.clipping.batches import Batch, take
 from fedsketch.commands.audit import sites
 from fedsketch.commands.audit.sites import CLASSES, HIDDEN, INPUTS, Record
-from fedsketch.privacy.plan import LEAST_CLIP_NORM
+from fedsketch.privacy.rules import LEAST_CLIP_NORM
 from fedsketch.settings import Settings
 
 _ROUNDING = 1e-3  # of the clip norm, which float32 sums may add where the server is trusted

@@ -15,14 +15,14 @@ _SHOWN = ("rounds", "local_steps", "clients", "clients_per_round", "top_k", *_OF
 
 def scaled_down(job: Job, most_rounds: int) -> tuple[Job, Canary]:
     """A named epsilon is calibrated anew for the shorter run, and a named noise multiplier is kept."""
-    setup, asked = job.server.setup, job.server.setup.settings
+    setup, asked = job.server.setup, job.settings
     changes = dict.fromkeys(_OF_THE_MODEL) | {
         "rounds": min(setup.plan.rounds, most_rounds),
         "local_steps": asked.local_steps and min(asked.local_steps, _LOCAL_STEPS),
         "top_k": asked.top_k and min(asked.top_k, _TOP_K),
         "ledger": None,
     }
-    canary, members = Canary(asked), min(_MEMBERS, setup.members)
+    canary, members = Canary(asked, job.server.replica.method), min(_MEMBERS, setup.members)
     while True:
         sizes = {"clients": members}
         if asked.unit == "client":

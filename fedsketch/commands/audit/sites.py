@@ -13,12 +13,13 @@ from torch import Tensor, nn
 
 from fedsketch.clipping.batches import Batch
 from fedsketch.commands.dry_run import dry_run
+from fedsketch.config.nodes import NodeConfig
 from fedsketch.engines.local import LocalLink
 from fedsketch.engines.node import Node
 from fedsketch.errors import FedsketchError
 from fedsketch.federation import wire
 from fedsketch.federation.hub import Done, Hub
-from fedsketch.privacy.ledger import Ledger, Terms
+from fedsketch.privacy.ledger import Ledger, LedgerTerms
 from fedsketch.problem.task import Task
 from fedsketch.settings import parse
 
@@ -58,7 +59,7 @@ class _Link(LocalLink):
         for number in list(self._letters):
             node = self._nodes[number]
             if node.clients:
-                node.clients.tables.before_noise = lambda table: self.tables.append(table.double().cpu().clone())
+                node.clients.worker.before_noise = lambda table: self.tables.append(table.double().cpu().clone())
             for reply in node.answer(self._letters.pop(number)):
                 kind = wire.kind_of(reply)
                 self._record.seen.append(reply if kind == wire.Kind.HELLO else (number, kind, len(reply)))
@@ -82,9 +83,9 @@ def play(
     plan = server.setup.plan
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder) / f"{number}.ledger" for number in range(nodes)] if ledgers else []
-        books = [Ledger.create(path, Terms(100, plan.delta, "example", "server")) for path in paths]
+        books = [Ledger.create(path, LedgerTerms(100, plan.delta, "example", "server")) for path in paths]
         own = [parse({"ledger": path}) for path in paths] or [parse({})] * nodes
-        link = _Link([Node(number, nodes, own[number], task) for number in range(nodes)], record)
+        link = _Link([Node(NodeConfig(number, nodes, own[number], task)) for number in range(nodes)], record)
         answered = 0
         for model in weights:
             server.replica.model.load_state_dict(model.state_dict())

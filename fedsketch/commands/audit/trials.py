@@ -9,14 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsketch.commands.audit.canary import Aim, Canary, by_name, sends_whole_tables
+from fedsketch.commands.audit.canary import Aim, Canary, by_name
+from fedsketch.engines.local import LocalLink
 from fedsketch.errors import FedsketchError
-from fedsketch.federation import uploads, wire
+from fedsketch.federation import wire
 from fedsketch.federation.clients import Clients
-from fedsketch.federation.controller import Controller
+from fedsketch.federation.hub import Done, Hub
 from fedsketch.federation.server import Server
-from fedsketch.federation.tables import Operator, Tables
-from fedsketch.methods.base import Tensors
+from fedsketch.methods import WorkerMethod
+from fedsketch.privacy.mechanisms import LocalNoise
+from fedsketch.privacy.mechanisms.base import Noised
+from fedsketch.privacy.mechanisms.encodings import joined
 from fedsketch.sketch.quantising import dequantise
 
 ATTACKS = ("projection", "differences", "clip norm")
@@ -31,23 +34,33 @@ class Observer:
     gaussian: bool  # whether it sees the accounted mechanism's output itself, but for rounding
 
 
-class _WatchedSteering(Controller):
-    """Keeps the noisy sum, which the server hands to its steering."""
+class _Link(LocalLink):
+    """Keeps each client's release as the client itself knows it, and the uploads. `silent` clients drop out."""
 
-    def observe(self, total: Tensors, multiplier: float) -> dict[str, float]:
-        self.total = total
-        return super().observe(total, multiplier)
+    def __init__(self, clients: Clients) -> None:
+        super().__init__([clients])
+        self.made: dict[int, Tensor] = {}
+        self.uploads: dict[int, bytes] = {}
+        self.silent: set[int] = set()
+        releases = clients.worker.releases
 
+        def watched(clients: Sequence[int], members: int) -> Iterator[Tensor]:
+            for client, values in zip(clients, releases(clients, members), strict=True):
+                self.made[client] = values.clone()
+                yield values
 
-class _WatchedTables(Tables):
-    """Keeps each client's table, as the client itself knows it."""
+        clients.worker.releases = watched  # type: ignore[method-assign]
 
-    made: dict[int, Tensor]
-
-    def of(self, clients: Sequence[int], members: int) -> Iterator[Tensor]:
-        for client, table in zip(clients, super().of(clients, members), strict=True):
-            self.made[client] = table.clone()
-            yield table
+    def poll(self) -> Iterator[tuple[int, bytes | Done]]:
+        for node, reply in super().poll():
+            if isinstance(reply, bytes) and wire.kind_of(reply) == wire.Kind.UPLOAD:
+                self.uploads[wire.client_of(reply)] = reply
+            if (
+                isinstance(reply, Done)
+                or wire.kind_of(reply) != wire.Kind.SECURE
+                or wire.client_of(reply) not in self.silent
+            ):
+                yield node, reply
 
 
 def _scores(sights: list[Sight]) -> tuple[float, float]:
@@ -63,108 +76,80 @@ def _scores(sights: list[Sight]) -> tuple[float, float]:
 class Trials:
     def __init__(self, server: Server, canary: Canary, train_size: int) -> None:
         self._server, self._canary, self._plan = server, canary, server.setup.plan
-        plan, replica = self._plan, server.replica
-        self._everyone, self._holder = range(plan.clients), 0
-        if plan.has_cohorts and not plan.cohorts_are_secret:  # the claim is for the client drawn most often
-            turns = Counter(client for round in range(plan.rounds) for client in plan.cohort(round))
+        plan, self._holder = self._plan, 0
+        if plan.cohorts.partial and not plan.cohorts.secret:  # the claim is for the client drawn most often
+            turns = Counter(client for round in range(plan.rounds) for client in plan.cohorts.members(round))
             self._holder = max(turns, key=turns.__getitem__, default=0)
-        server.controller = self._steering = _WatchedSteering(replica)
-        self._worlds = []
-        for holder in (None, self._holder):
-            task = canary.task(train_size, plan.clients, holder)
-            clients = Clients(server.setup, task, self._everyone, replica.device)
-            clients.tables = tables = _WatchedTables(clients.replica, task, self._everyone, Operator(microbatch=_WIDTH))
-            list(clients.handle(server.start()))
-            self._worlds.append((clients, tables, {name: x.clone() for name, x in clients.export().items()}))
+        tasks = (canary.task(train_size, plan.clients, holder) for holder in (None, self._holder))
+        everyone, device = range(plan.clients), server.replica.device
+        self._links = [_Link(Clients(server.setup, task, everyone, device, microbatch=_WIDTH)) for task in tasks]
         self._start = {name: x.clone() for name, x in server.export().items()}
         self.observers = self._observers()
 
     def _observers(self) -> dict[str, Observer]:
-        plan, whole = self._plan, sends_whole_tables(self._server.setup.settings)
-        remembers, claim = self._server.replica.method.traits.remembers, plan.epsilon()
-        colluders = f"{plan.colluders} colluder{'s' * (plan.colluders > 1)}"
+        plan, mechanism, whole = self._plan, self._plan.mechanism, self._canary.is_broadcast_whole
+        compresses, claim = isinstance(self._server.replica.method, WorkerMethod), plan.epsilon()
+        colluders, shared = f"{plan.colluders} colluder{'s' * (plan.colluders > 1)}", mechanism.counts_colluders
         seats = {
             "broadcasts": (True, "the broadcasts", claim, whole),
-            "cohorts": (
-                plan.cohorts_are_secret,
-                "the broadcasts and cohorts",
-                plan.epsilon_if_cohorts_are_seen(),
-                False,
-            ),
-            "sum": (plan.noise == "server" and not whole, "the noisy sum", claim, True),
-            "upload": (plan.noise == "worker", "the server", plan.epsilon_against_server(), not remembers),
-            "table": (remembers, "a client's noisy table", claim, True),
-            "colluders": (plan.noise == "shared", f"the server and {colluders}", plan.epsilon_against_server(), True),
-            "cheat": (plan.noise == "shared", "a cheating server", plan.epsilon_against_cheating_server(), True),
+            "cohorts": (plan.cohorts.secret, "the broadcasts and cohorts", plan.epsilon_if_cohorts_are_seen(), False),
+            "sum": (mechanism.trusts_server and not whole, "the noisy sum", claim, True),
+            "upload": (mechanism.is_whole_on_client, "the server", plan.epsilon_against_server(), not compresses),
+            "table": (compresses, "a client's noisy table", claim, True),
+            "colluders": (shared, f"the server and {colluders}", plan.epsilon_against_server(), True),
+            "cheat": (shared, "a cheating server", plan.epsilon_against_cheating_server(), True),
         }
         return {key: Observer(name, x or 0.0, gaussian) for key, (there, name, x, gaussian) in seats.items() if there}
 
     def play(self, with_canary: bool) -> dict[str, tuple[float, float, float]]:
         """One whole run. Gives each observer's score for each of the ATTACKS."""
-        server, (clients, tables, start) = self._server, self._worlds[with_canary]
-        server.restore(self._start)
-        clients.restore(start)
-        sights, letter, gain = defaultdict(list), list[bytes](), 1.0
-        while server.replica.round < self._plan.rounds:
-            aim, applied, gain = self._canary.turn_to(server.replica), server.replica.applied, self._steering.gain
-            round, tables.made = server.replica.round, {}
-            if not server.open_round():
+        server, replica, plan, link = self._server, self._server.replica, self._plan, self._links[with_canary]
+        server.restore({name: x.clone() for name, x in self._start.items()})
+        link.clients[0].restore(None)
+        hub, sights, clip_scale = Hub(server, link), defaultdict(list), 1.0
+        hub.wait_for_quorum()
+        while replica.round < plan.rounds:
+            aim, clip_scale, compression = self._canary.turn_to(replica), replica.clip_scale, replica.compression
+            link.made, link.uploads = {}, {}
+            if plan.mechanism.counts_colluders:  # all but a quorum drop out
+                cohort = sorted(plan.cohorts.members(replica.round), key=lambda client: client != self._holder)
+                link.silent = set(cohort[plan.min_clients(len(cohort)) :])
+            if (outcome := hub.play_round()) is None:
                 continue
-            compression, upload = server.replica.compression, self._exchanges(clients, letter, round)
-            letter = server.updates_since(applied) or []
-            # The steering may have moved on, and the round's messages are read at the round's own compression.
-            following, server.replica.compression = server.replica.compression, compression
-            for key, sight in self._sights(aim, wire.decode(letter[0], server.replica.device), upload, tables.made):
+            if outcome.total is None or server.dropped:
+                raise FedsketchError(f"a round of the audit failed: {outcome.abandoned or dict(server.dropped)}")
+            # A controller may have moved on, and the round's messages are read at the round's own compression.
+            following, replica.compression = replica.compression, compression
+            for key, sight in self._sights(aim, wire.decode(outcome.update, replica.device), outcome.total, link):
                 sights[key].append(sight)
-            server.replica.compression = following
-        return {key: (*_scores(sights[key]), -math.log(gain)) for key in self.observers}
+            replica.compression = following
+        return {key: (*_scores(sights[key]), -math.log(clip_scale)) for key in self.observers}
 
-    def _exchanges(self, clients: Clients, letter: list[bytes], round: int) -> bytes | None:
-        """Plays an open round, and returns the holder's upload. Under shared noise, all but a quorum drop out."""
-        server, plan, upload, outcome = self._server, self._plan, None, None
-        silent = set[int]()
-        if plan.noise == "shared":
-            cohort = sorted(plan.cohort(round), key=lambda client: client != self._holder)
-            silent = set(cohort[plan.min_clients(len(cohort)) :])
-        while outcome is None:
-            for reply in [reply for data in letter + server.calls(self._everyone) for reply in clients.handle(data)]:
-                sender = wire.decode(reply).client if silent or plan.noise == "worker" else None
-                if sender == self._holder and wire.kind_of(reply) == wire.Kind.UPLOAD:
-                    upload = reply
-                if sender not in silent:
-                    server.receive(reply, self._everyone)
-            letter, outcome = [], server.close_exchange(plan.clients)
-        if outcome.abandoned or server.dropped:
-            raise FedsketchError(f"a round of the audit failed: {outcome.abandoned or dict(server.dropped)}")
-        return upload
-
-    def _sights(
-        self, aim: Aim, update: wire.Message, upload: bytes | None, made: dict[int, Tensor]
-    ) -> Iterator[tuple[str, Sight]]:
-        plan, replica, joined = self._plan, self._server.replica, self._holder in made
+    def _sights(self, aim: Aim, update: wire.Message, total: Noised, link: _Link) -> Iterator[tuple[str, Sight]]:
+        plan, replica, mechanism, made = self._plan, self._server.replica, self._plan.mechanism, link.made
         broadcast = dequantise({name: x for name, x in update.tensors.items() if name != "compression"})
-        if "table" in broadcast:
+        if self._canary.is_broadcast_whole:
             heard = broadcast["table"], aim.table
         else:
             heard = replica.method.direction(broadcast, update.round, {}), aim.gradient
         counted = aim.table
         if plan.count_share:  # the canary is clipped, so its count points down
             counted = torch.cat([counted * math.sqrt(1 - plan.count_share**2), counted.new_tensor([-plan.count_share])])
-        if joined or plan.cohorts_are_secret:
+        if self._holder in made or plan.cohorts.secret:
             yield "broadcasts", heard
         elif plan.bands > 1:  # the other rounds of a cycle tell of its noise
             yield "broadcasts", (heard[0], torch.zeros_like(heard[1]))
-        if plan.noise == "server":
-            yield "sum", (uploads.joined(self._steering.total), counted)
-        if not joined:
+        if mechanism.trusts_server:
+            yield "sum", (joined(total.parts), counted)
+        if self._holder not in made:
             return
         yield "cohorts", heard
         yield "table", (made[self._holder], counted)
         yield "cheat", (made[self._holder], counted)
-        if plan.noise == "shared":  # the colluders hold no data, so their tables are their shares of the noise
-            shares = [table for client, table in made.items() if client != self._holder][: plan.colluders]
-            yield "colluders", (uploads.joined(self._steering.total) - sum(shares), counted)
-        if upload is not None:
-            parts = uploads.summand(replica, wire.decode(upload, replica.device).tensors)
-            remembers = replica.method.traits.remembers
-            yield "upload", (by_name(parts), aim.upload) if remembers else (uploads.joined(parts), counted)
+        if mechanism.counts_colluders:  # the colluders hold no data, so their sums are their shares of the noise
+            shares = [values for client, values in made.items() if client != self._holder][: plan.colluders]
+            yield "colluders", (joined(total.parts) - sum(shares), counted)
+        if isinstance(mechanism, LocalNoise):
+            spec, upload = replica.spec(), wire.decode(link.uploads[self._holder], replica.device)
+            parts = mechanism.encoding(spec).decode(upload.tensors)
+            yield "upload", (by_name(parts), aim.upload) if spec.after_noise else (joined(parts), counted)

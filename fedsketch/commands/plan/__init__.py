@@ -22,9 +22,9 @@ FORMAT = 1
 
 def _ledger(job: Job) -> dict[str, Any] | None:
     setup = job.server.setup
-    if setup.settings.ledger is None:
+    if job.settings.ledger is None:
         return None
-    accounts = Accounts(setup.settings.ledger, setup.plan, range(setup.plan.clients), job.task.client_name)
+    accounts = Accounts(job.settings.ledger, setup.plan, range(setup.plan.clients), job.task.client_name)
     try:
         accounts.require_room(0)
     except FedsketchError as reason:
@@ -34,20 +34,20 @@ def _ledger(job: Job) -> dict[str, Any] | None:
 
 def forecast(job: Job) -> dict[str, Any]:
     """A key that summary.json also has means the same here."""
-    server, replica, setup = job.server, job.server.replica, job.server.setup
-    ledger, error, first = _ledger(job), sketch_error(replica, job.task), replica.compression
-    start = most = traffic(server)
-    if auto := setup.settings.compression == "auto":
+    replica, setup = job.server.replica, job.server.setup
+    ledger, error, first = _ledger(job), sketch_error(job), replica.compression
+    start = most = traffic(replica)
+    if auto := setup.compression is None:
         replica.compression = 1.0
-        most, replica.compression = dataclasses.replace(traffic(server), exact=False), first
+        most, replica.compression = dataclasses.replace(traffic(replica), exact=False), first
     return {
         "format": FORMAT,
         "fedsketch": __version__,
         **guarantee(setup.plan),
-        "client_noise_multiplier": setup.plan.own_multiplier(setup.members),
-        "total_noise_multiplier": setup.plan.total_multiplier(setup.members, setup.members),
+        "client_noise_multiplier": setup.plan.mechanism.own_multiplier(setup.members),
+        "total_noise_multiplier": setup.plan.mechanism.total_multiplier(setup.members, setup.members),
         "clients": setup.plan.clients,
-        "method": setup.settings.method,
+        "method": job.settings.method,
         "parameters": replica.weights.numel(),
         "upload_bytes": most.upload,
         "download_bytes": most.download,
@@ -70,9 +70,9 @@ def _privacy(plan: Plan, facts: dict[str, Any]) -> Iterator[str]:
     yield f"  {plan.noise_multiplier:<10.4g}the multiplier that is accounted"
     yield f"  {facts['client_noise_multiplier']:<10.4g}added by each client"
     yield f"  {facts['total_noise_multiplier']:<10.4g}in a round's sum"
-    if plan.noise == "shared":
+    if plan.mechanism.counts_colluders:
         yield "  Real nodes that hold several clients each add more, since a colluder is then a whole node."
-    void = " (void: the noise comes from the seed)" * (plan.repeatable_seed is not None)
+    void = " (void: the noise comes from the seed)" * plan.is_void
     yield f"Epsilon for each {plan.unit} at delta {plan.delta:g}{void}"
     for observer, epsilon in {
         "whoever sees the model or the broadcasts": plan.epsilon(),
@@ -93,7 +93,7 @@ def _bytes(plan: Plan, facts: dict[str, Any]) -> Iterator[str]:
         yield f"  {both(first)} in the first round, at compression {first['compression']:g}; the server then steers it"
     yield f"  {most}{both(facts)} in a round"
     yield f"  {most}{both(facts, 'total_')} in all rounds"
-    if plan.has_cohorts:
+    if plan.cohorts.partial:
         yield f"  {most}{both(facts, 'total_', plan.sample_rate)} in the turns that a client can expect"
 
 
@@ -121,7 +121,7 @@ def main(settings: Settings, json: bool = False) -> int:
         *(line for section in (_privacy, _bytes, _errors) for line in section(plan, facts)),
     ]
     if ledger:
-        fits = "a turn fits, and a client takes turns while they do" if plan.has_cohorts else "the run fits"
+        fits = "a turn fits, and a client takes turns while they do" if plan.cohorts.partial else "the run fits"
         verdict = fits if ledger["fits"] else f"the run does not fit: {ledger['reason']}"
         lines.append(f"Ledger: {verdict}. Nothing was charged.")
     print(json_module.dumps(facts, indent=2) if json else "\n".join(lines))

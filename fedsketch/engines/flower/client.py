@@ -12,6 +12,8 @@ import safetensors.torch
 from flwr.app import ConfigRecord, Context, Message
 from torch import nn
 
+from fedsketch.config.nodes import NodeConfig
+from fedsketch.config.plugins import with_names
 from fedsketch.engines.flower.halves import client_task
 from fedsketch.engines.flower.records import unwrap, wrap
 from fedsketch.engines.node import Node
@@ -25,7 +27,7 @@ SIMULATION_VARIABLE, LEDGER_VARIABLE = "FEDSKETCH_SIMULATION", "FEDSKETCH_LEDGER
 _STATE = "fedsketch"
 _OWN = (
     "task", "model", "partition", "data-dir", "clients", "client-column", "schema", "label", "windows", "ledger",
-    "device", "microbatch",
+    "device", "microbatch", "method", "optimizer",
 )  # fmt: skip
 
 
@@ -33,13 +35,13 @@ def _is_simulated() -> bool:
     return os.environ.get(SIMULATION_VARIABLE) == "1"
 
 
-def _operators_choices(context: Context, keys: tuple[str, ...]) -> tuple[int, int, Settings]:
+def _operators_choices(context: Context, keys: tuple[str, ...], **given: str) -> tuple[int, int, Settings]:
     config = {key.lower().replace("_", "-"): value for key, value in context.node_config.items()}
     index, count = config.get("partition-id"), config.get("num-partitions")
     if not (isinstance(index, int) and isinstance(count, int) and 0 <= index < count):
         raise FedsketchError("the node config must give num-partitions, and a partition-id from 0 to one less")
     ledger = {"ledger": os.environ[LEDGER_VARIABLE]} if LEDGER_VARIABLE in os.environ else {}
-    return index, count, parse(ledger | {key: config[key] for key in keys if key in config})
+    return index, count, parse(ledger | {key: config[key] for key in keys if key in config} | given)
 
 
 def _reply(node: Node, message: Message, context: Context) -> Message:
@@ -61,7 +63,7 @@ def _reply(node: Node, message: Message, context: Context) -> Message:
 
 @functools.lru_cache(maxsize=16)
 def _node(index: int, count: int, own: Settings, training: str) -> Node:
-    return Node(index, count, own, trusting=_is_simulated(), simulated=_is_simulated())
+    return Node(NodeConfig(index, count, own, trusting=_is_simulated(), simulated=_is_simulated()))
 
 
 def respond(message: Message, context: Context) -> Message:
@@ -70,9 +72,23 @@ def respond(message: Message, context: Context) -> Message:
     return _reply(_node(*_operators_choices(context, _OWN), training), message, context)
 
 
-def respond_with(message: Message, context: Context, model: nn.Module, dataset: Any, loss_fn: OutputFn) -> Message:
-    """The reply to `SketchStrategy` of a node that is one client. `model` is copied, and gets the server's weights."""
-    index, count, own = _operators_choices(context, ("data-dir", "ledger", "device", "microbatch"))
+def respond_with(
+    message: Message,
+    context: Context,
+    model: nn.Module,
+    dataset: Any,
+    loss_fn: OutputFn,
+    *,
+    method: object = None,
+    optimizer: object = None,
+) -> Message:
+    """The reply to `SketchStrategy` of a node that is one client. `model` is copied, and gets the server's weights.
+
+    `method` and `optimizer` are plug-ins that the server may ask for, besides those in the node config.
+    """
+    names, objects = with_names({k: x for k, x in {"method": method, "optimizer": optimizer}.items() if x is not None})
+    keys = ("data-dir", "ledger", "device", "microbatch", "method", "optimizer")
+    index, count, own = _operators_choices(context, keys, **names)
     task = functools.partial(client_task, model, dataset, loss_fn, count)
-    node = Node(index, count, own, task, trusting=_is_simulated(), simulated=_is_simulated())
-    return _reply(node, message, context)
+    config = NodeConfig(index, count, own, task, trusting=_is_simulated(), simulated=_is_simulated(), objects=objects)
+    return _reply(Node(config), message, context)

@@ -171,13 +171,14 @@ def run(settings: Settings) -> None:
         print(f"The run in {job.out} is already finished.")
         return
     # Flower's processes start elsewhere, so paths must not be relative.
-    settings = job.server.setup.settings
+    settings = job.settings
     paths = {name: getattr(settings, name) for name in PATHS} | {"out": job.out}
+    names_code = ":" in settings.task + settings.partition + settings.method + settings.optimizer
     settings = settings.model_copy(update={name: path.resolve() for name, path in paths.items() if path})
     if settings.ledger:
         os.environ[LEDGER_VARIABLE], settings = str(settings.ledger), settings.model_copy(update={"ledger": None})
     os.environ["PYTHONPATH"] = os.pathsep.join(
-        filter(None, [os.environ.get("PYTHONPATH"), str(Path.cwd()) * (":" in settings.task + settings.partition)])
+        filter(None, [os.environ.get("PYTHONPATH"), str(Path.cwd()) * names_code])
     )
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that the clean-up runs
     gpus = 0 if settings.device == "cpu" else torch.cuda.device_count()

@@ -32,4 +32,4 @@ def serve(grid: Grid, context: Context) -> None:
         settings = settings.model_copy(update={"ledger": Path(os.environ[LEDGER_VARIABLE])})
     job = prepare(settings, "flower")
     stop = os.environ.get(STOP_VARIABLE)
-    drive(job, GridLink(grid, job.server.setup.settings.timeout), lambda: not (stop and Path(stop).exists()))
+    drive(job, GridLink(grid, job.timeout), lambda: not (stop and Path(stop).exists()))

@@ -12,6 +12,7 @@ from flwr.serverapp.strategy import Result, Strategy
 from torch import nn
 
 from fedsketch.clipping.model import require_module
+from fedsketch.config.plugins import with_names
 from fedsketch.config.preparation import prepare
 from fedsketch.engines.driver import drive
 from fedsketch.engines.flower.halves import server_task
@@ -33,6 +34,7 @@ class SketchStrategy(Strategy):
 
     def __init__(self, model: nn.Module, *, clients: int, examples: int | None = None, **settings: Any) -> None:
         require_module(model)
+        settings, self._objects = with_names(settings)
         self._model, self._values = model, {"clients": clients, "examples": examples, **settings}
         parsed = server_settings(self._values)
         given = parsed.model_fields_set
@@ -61,7 +63,7 @@ class SketchStrategy(Strategy):
         settings = server_settings(self._values | {"task": "python", "rounds": num_rounds, "timeout": timeout})
         assert settings.clients
         task = server_task(self._model, initial_arrays.to_torch_state_dict(), settings.clients, settings.examples or 0)
-        job, result = prepare(settings, "flower", task), Result()
+        job, result = prepare(settings, "flower", task, self._objects), Result()
         replica = job.server.replica
         self.summary()
 

@@ -2,7 +2,7 @@
 
 from fedsketch.privacy.secure_sum.grid import Grid
 from fedsketch.privacy.secure_sum.member import Member
-from fedsketch.privacy.secure_sum.server import Abandoned, SecureSumServer
-from fedsketch.privacy.secure_sum.terms import MOST_MEMBERS, Terms, require_sound
+from fedsketch.privacy.secure_sum.server import SecureSumServer
+from fedsketch.privacy.secure_sum.terms import MOST_MEMBERS, SumTerms, require_sound
 
-__all__ = ["MOST_MEMBERS", "Abandoned", "Grid", "Member", "SecureSumServer", "Terms", "require_sound"]
+__all__ = ["MOST_MEMBERS", "Grid", "Member", "SecureSumServer", "SumTerms", "require_sound"]

@@ -11,7 +11,7 @@ from fedsketch.privacy.secure_sum import keys, messages, packing, sharing
 from fedsketch.privacy.secure_sum.keys import KEY
 from fedsketch.privacy.secure_sum.messages import Phase, Tensors
 from fedsketch.privacy.secure_sum.sharing import SEED
-from fedsketch.privacy.secure_sum.terms import Terms
+from fedsketch.privacy.secure_sum.terms import SumTerms
 
 Memory = dict[str, bytes]
 
@@ -22,7 +22,7 @@ class Member:
     Each answer replaces the state by what later phases need. A refused request leaves it as it was.
     """
 
-    def __init__(self, terms: Terms, client: int, state: Tensors) -> None:
+    def __init__(self, terms: SumTerms, client: int, state: Tensors) -> None:
         self._terms, self._place, self._state = terms, terms.place(client), state
         self._owner = terms.digest + self._place.to_bytes(4, "little")
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fedsketch.errors import FedsketchError
 from fedsketch.privacy.secure_sum.keys import KEY, TAG
+from fedsketch.privacy.secure_sum.packing import packed_size
 from fedsketch.privacy.secure_sum.sharing import SEED
 
 Tensors = dict[str, Tensor]
@@ -65,3 +66,14 @@ def records(payload: bytes, places: list[int], size: int) -> dict[int, bytes]:
     """A record of `size` bytes for each place, in order."""
     require_size(payload, len(places) * size)
     return {place: payload[index * size : (index + 1) * size] for index, place in enumerate(places)}
+
+
+def forms(members: int, cells: int, bits: int) -> tuple[list[Tensors], list[Tensors]]:
+    """Blank replies and requests of the sizes that one member has in a sum without dropouts."""
+    sealed = (members - 1) * SEALED
+    replies = (PUBLIC_KEYS + KEY, sealed, packed_size(cells, bits), members * SEED)
+    requests = (bitmap_size(members) + body for body in (members * PUBLIC_KEYS, sealed, 0))
+    return (
+        [write(Phase(phase), bytes(size)) for phase, size in enumerate(replies)],
+        [write(Phase(phase), bytes(size)) for phase, size in enumerate(requests, 1)],
+    )

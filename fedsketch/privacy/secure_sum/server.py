@@ -6,21 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsketch.errors import FedsketchError
+from fedsketch.errors import Abandoned, FedsketchError
 from fedsketch.privacy.secure_sum import keys, messages, packing, sharing
 from fedsketch.privacy.secure_sum.keys import KEY
 from fedsketch.privacy.secure_sum.messages import PUBLIC_KEYS, SEALED, Phase, Tensors
-from fedsketch.privacy.secure_sum.terms import Terms
-
-
-class Abandoned(FedsketchError):
-    """The round gives no total. Whatever the clients have sent stays charged."""
+from fedsketch.privacy.secure_sum.terms import SumTerms
 
 
 class SecureSumServer:
     """In each phase: send `request` to the `awaited`, `receive` what comes back, and `advance`."""
 
-    def __init__(self, terms: Terms) -> None:
+    def __init__(self, terms: SumTerms) -> None:
         self._terms = terms
         self._phase = Phase.KEYS
         self._left = list(range(len(terms.members)))  # the places that answered every closed phase

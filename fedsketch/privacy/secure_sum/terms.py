@@ -50,7 +50,7 @@ def require_sound(members: int, quorum: int, colluders: int) -> None:
 
 
 @dataclass(frozen=True)
-class Terms:
+class SumTerms:
     members: tuple[int, ...]  # client ids, ascending; inside the protocol a member is its place in this tuple
     quorum: int  # the fewest members that may remain, and the number of shares that open a secret
     cells: int

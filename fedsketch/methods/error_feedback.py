@@ -6,18 +6,22 @@ What an update applies is cleared from both, so that stale momentum does not pus
 rest of the error is dropped too. Unsketched parameters are applied in every round, and keep their momentum.
 """
 
+import math
 from abc import abstractmethod
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from fedsketch.errors import Diverged
+from fedsketch.errors import Diverged, FedsketchError
 from fedsketch.methods import sparse
-from fedsketch.methods.base import Method, Tensors, flatten, with_momentum
+from fedsketch.methods.base import Method, Tensors, with_momentum
+from fedsketch.methods.worker import WorkerMethod
+from fedsketch.privacy.units import TAIL
 
 
-class Memory(Method):
-    """`velocity` and `error` are arranged by the mask."""
+class ErrorFeedback(Method):
+    """A method whose update is sparse. The state's `velocity` and `error` are arranged by the mask."""
 
     def accumulate(self, gradient: Tensor, state: Tensors) -> Tensor:
         """Returns the error of the compressed coordinates."""
@@ -41,8 +45,10 @@ class Memory(Method):
         return self.mask.join(sparse.dense(broadcast, self.size), broadcast.get("whole"))
 
 
-class WorkerMemory(Memory):
-    """Each worker keeps its own, from tables that are whole gradients."""
+class WorkerErrorFeedback(ErrorFeedback, WorkerMethod):
+    """Each worker keeps its own momentum and error."""
+
+    is_linear: ClassVar[bool] = False  # whether several workers add up to one that has all their gradients
 
     @abstractmethod
     def compress(self, error: Tensor, round: int, state: Tensors) -> Tensors:
@@ -52,22 +58,27 @@ class WorkerMemory(Memory):
     def select(self, mean: Tensors, round: int) -> Tensors:
         """Server: the update of the compressed coordinates."""
 
-    def sketch(self, gradients: Tensors, round: int) -> Tensor:
-        return flatten(gradients)
-
-    def upload(self, table: Tensor, round: int, state: Tensors) -> Tensors:
-        error = self.accumulate(table, state)
+    def upload(self, gradient: Tensor, round: int, state: Tensors) -> Tensors:
+        error = self.accumulate(gradient, state)
         return self.take_whole(state) | self.compress(error, round, state)
 
-    def summand(self, upload: Tensors) -> Tensors:
+    def decode(self, upload: Tensors) -> Tensors:
+        if "index" in upload and not sparse.is_index(upload["index"], self.size):
+            raise FedsketchError(f"coordinates must ascend, below {self.size}")
         others = {name: x for name, x in upload.items() if name not in ("index", "value")}
         return others | {"sparse": sparse.dense(upload, self.size)} if "index" in upload else upload
 
-    def answer(self, index: Tensor, state: Tensors) -> Tensor:
-        return state["error"][index] if self.traits.answers else super().answer(index, state)
+    def norm_limits(self, parts: Tensors, norm: float, round: int) -> dict[str, float]:
+        """At worst, nothing has ever been cleared from a worker's error."""
+        rounds = round + 1
+        limits = dict.fromkeys(parts, norm * rounds * min(rounds, 1 / (1 - self.options.momentum)))
+        if "table" in parts:  # each row of a sketch has about the norm of the error
+            rows, columns = parts["table"].shape
+            limits["table"] *= 2 * math.sqrt(rows) + TAIL / math.sqrt(columns)
+        return limits
 
     def broadcast(self, mean: Tensors, round: int, state: Tensors) -> Tensors:
         return self.select(mean, round) | ({"whole": mean["whole"]} if self.mask.whole else {})
 
-    def settle(self, broadcast: Tensors, round: int, state: Tensors) -> None:
+    def reset_error(self, broadcast: Tensors, round: int, state: Tensors) -> None:
         self.clear(broadcast["index"][broadcast["value"] != 0], state)

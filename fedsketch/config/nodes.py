@@ -1,0 +1,108 @@
+"""Builds a node's clients from the server's start, as far as the node's own operator allows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from fedsketch.config import planning
+from fedsketch.config.builder import build
+from fedsketch.config.devices import pick_device
+from fedsketch.config.plugins import Objects, choose
+from fedsketch.errors import FedsketchError
+from fedsketch.federation import wire
+from fedsketch.federation.clients import Clients
+from fedsketch.privacy.redaction import redact_errors
+from fedsketch.problem.task import Task
+from fedsketch.settings import BUILT_IN, Settings
+from fedsketch.tasks import schemas
+from fedsketch.tasks.registry import WITH_SCHEMA, load_task, without_clients
+
+TaskMaker = Callable[[Settings, dict[str, bytes]], Task]  # from the server's settings and public files
+
+
+def _not_named(setting: str, value: object) -> FedsketchError:
+    return FedsketchError(f"the server asks for {setting} {value}, which this node's own settings do not name")
+
+
+def _require_own_choices(asked: Settings, own: Settings) -> None:
+    """The task says what an example is, and so what a ledger protects. It may also be code, and a model a folder."""
+    names_task = "task" in own.model_fields_set
+    if own.data_dir and not names_task:
+        raise FedsketchError("a node with a data-dir must name its task")
+    fixed = {
+        "task": names_task or ":" in asked.task,
+        "clients": own.clients is not None,
+        "partition": ":" in asked.partition,
+        # Such windows protect a passage far less, and a ledger would charge the same for them.
+        "windows": own.windows is not None or (own.ledger and (asked.windows, asked.unit) == ("fixed", "example")),
+        "model": own.model is not None or "/" in (asked.model or ""),
+    }
+    for name in filter(fixed.get, fixed):
+        if (value := getattr(asked, name)) != getattr(own, name):
+            raise _not_named(name, value)
+    if asked.data_dir and not own.data_dir:
+        raise FedsketchError("the server names a data-dir, but a node reads only the one in its own settings")
+
+
+def _require_own_schema(asked: Settings, own: Settings, files: dict[str, bytes]) -> None:
+    """Data that does not fit a schema makes the node fail, so a server that chose it could ask about rows for free."""
+    if own.schema_file is None:
+        raise FedsketchError(f"a node with task {asked.task} must name the schema that its operator accepts")
+    chosen = {name: getattr(own, name) for name in ("schema_file", "label", "client_column")}
+    with redact_errors("reading the node's schema"):
+        if own.schema_file.suffix.lower() != ".toml":
+            schemas.require_apart(own.schema_file, own.data_dir)
+        accepted = load_task(without_clients(asked).model_copy(update={"test_data": None, **chosen})).files
+    if accepted != files:
+        raise FedsketchError("the server's schema or label differs from the one in this node's own settings")
+
+
+def local_settings(asked: Settings, own: Settings, trusting: bool = False) -> Settings:
+    """The server's settings, but for what is the operator's to say: which code and files, and whose each row is."""
+    if not trusting:
+        _require_own_choices(asked, own)
+    if own.data_dir is None:
+        return asked
+    # A task may compare `examples` with its own count, and a server that chose it could ask for the count for free.
+    examples = asked.examples if trusting else own.examples
+    return asked.model_copy(update={"data_dir": own.data_dir, "client_column": own.client_column, "examples": examples})
+
+
+@dataclass(frozen=True)
+class NodeConfig:
+    """All that a node's operator has chosen. Node p of n holds clients p, p + n, p + 2n and so on."""
+
+    index: int
+    count: int
+    own: Settings
+    task: Task | TaskMaker | None = None  # if there is one, the server's settings do not choose it
+    local_rank: int = 0
+    trusting: bool = False  # whoever started the server started this node, so the server may choose its files and code
+    simulated: bool = False  # nodes keep no secrets from each other, so each client stands for a party of its own
+    objects: Objects = field(default_factory=dict)
+
+    def clients_for(self, start: wire.Message) -> Clients:
+        own, text = self.own, wire.unpack_bytes(start.tensors["setup"]).decode()
+        asked, plan = planning.from_json(text)
+        for name, built_in in BUILT_IN.items():
+            if not self.trusting and (value := getattr(asked, name)) not in (*built_in, getattr(own, name)):
+                raise _not_named(name, value)
+        setup = build(asked, plan, choose(asked, self.objects), text).among(None if self.simulated else self.count)
+        task = self._task_for(
+            asked, {name: wire.unpack_bytes(x) for name, x in wire.under("file", start.tensors).items()}
+        )
+        device = pick_device((own if "device" in own.model_fields_set else asked).device, self.local_rank)
+        held = range(self.index, plan.clients, self.count)
+        return Clients(setup, task, held, device, own.ledger, self.trusting, own.microbatch)
+
+    def _task_for(self, asked: Settings, files: dict[str, bytes]) -> Task:
+        own, trusting = self.own, self.trusting
+        if own.data_dir and not (own.ledger or trusting):
+            raise FedsketchError("a node with a data-dir of its own needs a ledger: make one with fedsketch ledger")
+        if self.task:
+            return self.task if isinstance(self.task, Task) else self.task(asked, files)
+        settings = local_settings(asked, own, trusting).model_copy(update={"ledger": None if trusting else own.ledger})
+        if asked.task in WITH_SCHEMA and not trusting:
+            _require_own_schema(asked, own, files)
+        with redact_errors(f"loading the task on node {self.index}"):
+            # Left to the server's count, two nodes could each take a folder of all the clients for their own.
+            return load_task(settings, files, (self.index, self.count), trusting or own.clients is not None)

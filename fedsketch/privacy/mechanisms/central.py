@@ -1,0 +1,84 @@
+"""A trusted server adds the noise, once, to the sum of the uploads."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fedsketch.errors import FedsketchError
+from fedsketch.privacy.correlated import CorrelatedNoise
+from fedsketch.privacy.dither import Dither
+from fedsketch.privacy.mechanisms.base import Spec
+from fedsketch.privacy.mechanisms.encodings import Encoding, joined, split
+from fedsketch.privacy.mechanisms.exchange import Tensors
+from fedsketch.privacy.mechanisms.plain import PlainMechanism
+from fedsketch.privacy.secure_sum.messages import to_bytes, to_tensor
+from fedsketch.sketch.quantising import pack, unpack
+
+_ROUNDING_SHARES = {4: 0.02, 8: 0.002, 16: 1e-6}  # the variance that dither adds to the sum, over the noise's
+_ALIGNMENT = 0.1  # how much a client's examples are taken to have in common
+
+
+class Dithered(Encoding):
+    """Rounding that is sound before the noise (privacy/dither.py). The key travels with the upload."""
+
+    def __init__(self, dither: Dither, cells: int, key_of: Callable[[int | None], bytes]) -> None:
+        super().__init__(dither.bits)
+        self.dither, self._cells, self._key_of = dither, cells, key_of
+
+    def encode(self, sketch: Tensor, client: int | None) -> Tensors:
+        key = self._key_of(client)
+        return {"table": pack(self.dither.encode(sketch, key) - 2 ** (self.bits - 1), self.bits), "key": to_tensor(key)}
+
+    def decode(self, upload: Tensors) -> Tensors:
+        parts = dict(upload)
+        levels = unpack(parts["table"])[: self._cells].to(torch.int32) + 2 ** (self.bits - 1)
+        sketch = self.dither.decode(levels, to_bytes(parts.pop("key")))
+        return parts | {"table": sketch.to(levels.device)}
+
+    def rounded(self, norm: float) -> float:
+        return norm + self.dither.step / 2 * math.sqrt(self._cells)
+
+    def variance(self, noise: float, present: int) -> float:
+        return present * self.dither.step**2 / 12
+
+
+class CentralNoise(PlainMechanism):
+    trusts_server = True
+
+    @functools.cached_property
+    def _correlated(self) -> CorrelatedNoise | None:
+        plan = self.plan
+        return CorrelatedNoise(plan.cycle or 1, plan.bands, self._drawn) if plan.bands > 1 else None
+
+    def total_multiplier(self, members: int, present: int) -> float:
+        return self.plan.noise_multiplier
+
+    def multiplier_for_ledger(self, trust: str, members: int) -> float:
+        if trust != "server":
+            raise FedsketchError("this client's ledger does not trust the server: use --noise worker or shared")
+        return self.plan.noise_multiplier
+
+    def encoding(self, spec: Spec) -> Encoding:
+        """The dither's step is small beside the noise, unless its range would then cut into a sketch."""
+        plan, bits, units = self.plan, spec.bits, spec.units / spec.members
+        assert plan.clip_norm is not None and spec.after_noise is None
+        if bits == 32:
+            return Encoding(bits)
+        fine = plan.noise_multiplier * math.sqrt(12 * _ROUNDING_SHARES[bits] / spec.members)
+        roomy = 4 * math.sqrt((units + (_ALIGNMENT * units) ** 2) / spec.cells) / 2 ** (bits // 2 + 1)
+        dither = Dither(max(fine, roomy) * plan.clip_norm, bits)
+        return Dithered(dither, spec.cells, lambda client: plan.source("dither", client, spec.round).key())
+
+    def add_central_noise(self, total: Tensors, spec: Spec) -> Tensors:
+        values = joined(total)
+        noised = self._correlated.added(values, spec.round) if self._correlated else self._drawn(spec.round, values)
+        return split(noised, spec.cells)
+
+    def _drawn(self, round: int, values: Tensor) -> Tensor:
+        return self._with_noise(values, self.plan.noise_multiplier, "server", round)
+
+    def _variance_factor(self, round: int) -> float:
+        return self._correlated.variance_in(round) if self._correlated else 1.0

@@ -1,0 +1,90 @@
+"""The query of DP-SGD: a client samples its examples, and sums the clipped sketches of their gradients."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from fedsketch.clipping import Clipper
+from fedsketch.clipping.batches import Batch, LossFn, size_of, take
+from fedsketch.clipping.model import trainable
+from fedsketch.clipping.strict import StrictClipper
+from fedsketch.privacy.mechanisms.base import Bounded
+from fedsketch.queries.base import Query, Step
+from fedsketch.queries.data import ClientData
+from fedsketch.sketch.layout import Folding
+
+_UNCLIPPED_MICROBATCH = 1024
+
+
+class Gradients(Query):
+    """For a trusted server. `microbatch` is the most examples in one pass."""
+
+    def __init__(self, model: nn.Module, loss: LossFn, data: ClientData, microbatch: int | None) -> None:
+        super().__init__(model, loss, data)
+        self._microbatch, self._clip_scale = microbatch, 1.0
+        self._clippers: dict[Folding, Clipper | StrictClipper] = {}
+
+    def clipper(self, folding: Folding) -> Clipper | StrictClipper:
+        if folding not in self._clippers:
+            self._clippers[folding] = self._new_clipper(self._scaled if self._plan.count_share else self._loss, folding)
+        return self._clippers[folding]
+
+    def _new_clipper(self, loss: LossFn, folding: Folding) -> Clipper | StrictClipper:
+        return Clipper(self._model, loss, self._plan.sketch_bound, microbatch=self._microbatch, **folding._asdict())
+
+    def _scaled(self, model: nn.Module, batch: Batch) -> Tensor:
+        return self._loss(model, batch) * self._clip_scale
+
+    def bounded_sums(self, clients: Sequence[int], step: Step) -> Iterator[Bounded]:
+        for client in clients:
+            with self._data.in_private(f"client {client}", client, step.number):
+                total = self._sum(self._data.sample(client, step.round, step.number), step)
+            yield Bounded(total)
+
+    def _sum(self, batch: Batch, step: Step) -> Tensor:
+        self._clip_scale = step.clip_scale
+        clipped = self.clipper(step.folding)(batch, step.hash_seed)
+        self._warn_if_not_finite(clipped.norms)
+        if not self._plan.count_share:
+            return clipped.table
+        return torch.cat([clipped.table, self._counts(clipped.norms).sum(0, keepdim=True)])
+
+
+class StrictGradients(Gradients):
+    """Every pass has `microbatch` rows, and the sum is in float64."""
+
+    def _new_clipper(self, loss: LossFn, folding: Folding) -> StrictClipper:
+        assert self._microbatch
+        return StrictClipper(self._model, loss, self._plan.sketch_bound, self._microbatch, **folding._asdict())
+
+
+class UnclippedGradients(Gradients):
+    """For runs without privacy or a clip norm. `sketch` takes the whole batch's gradient, and the round."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: LossFn,
+        data: ClientData,
+        microbatch: int | None,
+        sketch: Callable[[dict[str, Tensor], int], Tensor],
+    ) -> None:
+        assert data.plan.noise is None
+        super().__init__(model, loss, data, microbatch)
+        self._sketch = sketch
+
+    def _sum(self, batch: Batch, step: Step) -> Tensor:
+        return self._sketch(summed_gradient(self._model, self._loss, [batch], self._microbatch), step.round)
+
+
+def summed_gradient(
+    model: nn.Module, loss: LossFn, batches: Iterable[Batch], microbatch: int | None = None
+) -> dict[str, Tensor]:
+    """By parameter, over all the examples, and not clipped."""
+    step = microbatch or _UNCLIPPED_MICROBATCH
+    model.zero_grad()
+    for batch in batches:
+        for start in range(0, size_of(batch), step):
+            loss(model, take(batch, slice(start, start + step))).sum().backward()
+    return {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in trainable(model).items()}
