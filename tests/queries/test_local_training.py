@@ -14,7 +14,7 @@ from fedsketch import FedsketchError
 from fedsketch.clipping.batches import mapped, size_of, take
 from fedsketch.clipping.model import layout_of, trainable
 from fedsketch.queries.local_training import LocalTraining, groups, training
-from fedsketch.queries.local_training.job import Job
+from fedsketch.queries.local_training.local_steps import LocalSteps
 from fedsketch.sketch.factored import FactoredSketch
 from fedsketch.tasks import models
 from tests.oracle import Wired, explicit_sketch
@@ -170,17 +170,20 @@ def sketch_of(model, compression=1, rows=1):
     return FactoredSketch(layout_of(model, compression, rows), 5)
 
 
-def oracle(model, clients, steps, batch_size, sketch):
+def oracle(model, clients, steps, batch_size, sketch, proximal=0):
     """Torch's SGD on a float64 copy for each client."""
     rows = []
     for seed, data in clients:
         local = copy.deepcopy(model).double()
         data = mapped(data, lambda x: x.double() if x.is_floating_point() else x)
         optimizer = torch.optim.SGD(local.parameters(), LR)
-        for index in Job(model, loss_fn, steps, batch_size, 1).minibatches(seed, size_of(data)):
+        for index in LocalSteps(model, loss_fn, steps, batch_size, 1).minibatches(seed, size_of(data)):
             if len(index):
                 optimizer.zero_grad()
-                loss_fn(local, take(data, index)).mean().backward()
+                loss = loss_fn(local, take(data, index)).mean()
+                for name, p in trainable(local).items() if proximal else ():
+                    loss = loss + proximal / 2 * (p - model.get_parameter(name).detach()).square().sum()
+                loss.backward()
                 optimizer.step()
         moved = {name: (model.get_parameter(name) - p).detach() for name, p in trainable(local).items()}
         rows.append(explicit_sketch(sketch, moved) / (LR * steps))
@@ -219,6 +222,20 @@ def test_rows_match_the_oracle(name, steps, batch_size, compression, alone):
     assert_rows(found, oracle(model, data, steps, batch_size, sketch))
     assert not (together and alone)
     torch.testing.assert_close(clients, data, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["mlp", "wide", "tied", "frozen", "reused", "branching"])
+@pytest.mark.parametrize(("steps", "batch_size"), [(1, None), (4, None), (9, 2)])
+def test_the_proximal_term_matches_the_oracle(name, steps, batch_size, alone):
+    build, inputs, together = MODELS[name]
+    model, clients = build(), cohort(inputs, [5, 1, 0, 5, 1])
+    local, sketch = LocalTraining(model, loss_fn, steps, batch_size, proximal=3.0), sketch_of(model, 2)
+    found, expected = rows_of(local, clients, sketch), oracle(model, clients, steps, batch_size, sketch, 3.0)
+    assert_rows(found, expected)
+    assert not (together and alone)
+    assert_rows(local.table_alone(clients[0], LR, sketch)[None], expected[:1])
+    without = rows_of(LocalTraining(model, loss_fn, steps, batch_size), clients, sketch)
+    assert torch.equal(found, without) if steps == 1 else (found - without).norm() > 0.05 * without.norm()
 
 
 @settings(max_examples=40)
@@ -344,16 +361,16 @@ def test_an_endless_cohort_is_taken_lazily(size, monkeypatch):
 
 @given(st.integers(-(2**63), 2**64), st.integers(1, 40), st.integers(1, 12), st.integers(1, 50))
 def test_an_epoch_repeats_no_example(seed, size, steps, batch_size):
-    job = Job(None, None, steps, batch_size, 1)
-    order, width = job.minibatches(seed, size), min(size, batch_size)
-    assert order.shape == (steps, width) and torch.equal(order, job.minibatches(seed, size))
+    local_steps = LocalSteps(None, None, steps, batch_size, 1)
+    order, width = local_steps.minibatches(seed, size), min(size, batch_size)
+    assert order.shape == (steps, width) and torch.equal(order, local_steps.minibatches(seed, size))
     for epoch in order.split(size // width):
         assert len(set(epoch.flatten().tolist()) & set(range(size))) == epoch.numel()
 
 
 def test_each_seed_and_epoch_has_its_own_order():
-    job = Job(None, None, 4, 10, 1)
-    epochs = torch.cat([job.minibatches(seed, 20).view(2, 20) for seed in range(3)])
+    local_steps = LocalSteps(None, None, 4, 10, 1)
+    epochs = torch.cat([local_steps.minibatches(seed, 20).view(2, 20) for seed in range(3)])
     assert len(epochs.unique(dim=0)) == 6
 
 
@@ -381,6 +398,9 @@ def test_bad_input_is_refused():
         LocalTraining(nn.BatchNorm1d(3), loss_fn, 1, None)
     with pytest.raises(FedsketchError, match="steps of at least 1"):
         LocalTraining(model, loss_fn, 0, None)
+    for proximal in (-0.1, math.nan, math.inf):
+        with pytest.raises(FedsketchError, match="proximal term of at least 0"):
+            LocalTraining(model, loss_fn, 2, None, proximal=proximal)
     with pytest.raises(FedsketchError, match="one loss for each example"):
         rows_of(LocalTraining(model, lambda m, b: m(b[0]), 1, None), cohort(vectors, [3, 3]), sketch_of(model))
     with torch.inference_mode(), pytest.raises(FedsketchError, match="inference_mode"):

@@ -13,7 +13,7 @@ from fedsketch.clipping import made_up
 from fedsketch.clipping.batches import form_of, size_of, take
 from fedsketch.clipping.padding import in_full_groups
 from fedsketch.clipping.parts import Unbatchable
-from fedsketch.queries.local_training.job import Client, Job
+from fedsketch.queries.local_training.local_steps import Client, LocalSteps
 from fedsketch.queries.local_training.step import Weights
 from fedsketch.queries.local_training.together import Together, all_finite
 
@@ -27,17 +27,17 @@ Trained = Iterator[tuple[list[int], Weights]]  # some of the clients, by their p
 class FreeGroups:
     """`budget` is in bytes, and `most` is the most examples in a pass."""
 
-    def __init__(self, job: Job, budget: int, most: int | None) -> None:
-        self._job, self._budget, self._most = job, budget, most
+    def __init__(self, local_steps: LocalSteps, budget: int, most: int | None) -> None:
+        self._local_steps, self._budget, self._most = local_steps, budget, most
         self._together: dict[Hashable, Together | None] = {}  # None where the model has failed to run that way
 
     def place(self, client: Client) -> tuple[tuple | None, int]:
         """The key of the client's group, if it should have one, and the bytes that it needs there."""
         size, form = size_of(client[1]), form_of(client[1])
-        width = self._job.width(size)
+        width = self._local_steps.width(size)
         if form not in self._together:
             try:
-                self._together[form] = Together(self._job, client)
+                self._together[form] = Together(self._local_steps, client)
             except Exception:  # if the fault is the model's or the data's, training alone raises it again
                 self._together[form] = None
         together = self._together[form]
@@ -63,13 +63,13 @@ class FreeGroups:
 class FixedGroups:
     """As `FreeGroups`, but a client's own data decides its way. A round seldom brings more than `expected` clients."""
 
-    def __init__(self, job: Job, budget: int, most: int | None, expected: int) -> None:
-        self._job, self._budget, self._most, self._expected = job, budget, most, expected
+    def __init__(self, local_steps: LocalSteps, budget: int, most: int | None, expected: int) -> None:
+        self._local_steps, self._budget, self._most, self._expected = local_steps, budget, most, expected
         self._groups: dict[tuple, tuple[Together, int] | None] = {}
 
     def place(self, client: Client) -> tuple[tuple | None, int]:
         size = size_of(client[1])
-        key = form_of(client[1]), self._job.width(size), self._job.width(size) == size
+        key = form_of(client[1]), self._local_steps.width(size), self._local_steps.width(size) == size
         if key not in self._groups:
             try:
                 self._groups[key] = self._vetted(client, *key[1:])
@@ -80,13 +80,17 @@ class FixedGroups:
 
     def _vetted(self, like: Client, width: int, whole: bool) -> tuple[Together, int] | None:
         """On made-up clients, each of which must get the same bits when all move up one place."""
-        job, random, each = self._job, torch.Generator().manual_seed(0), width + (not whole)
-        size = self._expected if width == job.batch_size else min(self._expected, _ODD_CLIENTS, _ODD_EXAMPLES // width)
+        local_steps, random, each = self._local_steps, torch.Generator().manual_seed(0), width + (not whole)
+        size = (
+            self._expected
+            if width == local_steps.batch_size
+            else min(self._expected, _ODD_CLIENTS, _ODD_EXAMPLES // width)
+        )
         size = min(size, self._most // width) if self._most else size
         if size < _FEWEST:
             return None
-        with made_up.weights(job.model, job.loss_fn, like[1], random):
-            together = Together(job, (0, made_up.examples_like(like[1], 1, random)))
+        with made_up.weights(local_steps.model, local_steps.loss_fn, like[1], random):
+            together = Together(local_steps, (0, made_up.examples_like(like[1], 1, random)))
             size = min(size, self._budget // together.bytes_each(width))
             if size < _FEWEST:
                 return None

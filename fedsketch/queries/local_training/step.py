@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from fedsketch.clipping.batches import Batch, losses_of, with_tensors
 from fedsketch.clipping.parts import Unbatchable
-from fedsketch.queries.local_training.job import Job
+from fedsketch.queries.local_training.local_steps import LocalSteps
 from fedsketch.queries.local_training.rules import RULES, AcrossClients
 from fedsketch.queries.local_training.weights import Dense, Factors, LowRank
 
@@ -37,13 +37,13 @@ class Step(TorchFunctionMode):
         self._recurring = {x.untyped_storage().data_ptr() for x in recurring}
         self._taps: list[tuple[Tensor, Dense | Factors]] = []
 
-    def run(self, job: Job, like: Batch, tensors: Sequence[Tensor]) -> None:
+    def run(self, local_steps: LocalSteps, like: Batch, tensors: Sequence[Tensor], lr: float) -> None:
         """Adds each client's gradient to the weights. `tensors` are those of a batch `like`, stacked."""
 
         def loss(local: dict[str, Tensor], *minibatch: Tensor) -> Tensor:
             self._local, self._anchor = local, minibatch[0]
             with self:
-                return losses_of(job.model, job.loss_fn, with_tensors(like, minibatch)).mean()
+                return losses_of(local_steps.model, local_steps.loss_fn, with_tensors(like, minibatch)).mean()
 
         dense = {name: weight for name, weight in self._weights.items() if isinstance(weight, Dense)}
         current = {name: weight.current() for name, weight in dense.items()}
@@ -55,6 +55,8 @@ class Step(TorchFunctionMode):
         found = torch.autograd.grad(total, [*(x for x, _ in self._taps), *self._parameters.values()], allow_unused=True)
         if any(gradient is not None for gradient in found[len(self._taps) :]):
             raise Unbatchable("a parameter is used out of sight, as in TorchScript")
+        for weight in self._weights.values() if local_steps.proximal else ():
+            weight.scale(local_steps.decay(lr))
         for (_, receiver), gradient in zip(self._taps, found, strict=False):
             if gradient is not None:
                 receiver.add(gradient)

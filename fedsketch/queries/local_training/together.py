@@ -13,7 +13,7 @@ from fedsketch.clipping.isolation import isolated
 from fedsketch.clipping.memory import SavedBytes
 from fedsketch.clipping.model import trainable
 from fedsketch.clipping.parts import Unbatchable
-from fedsketch.queries.local_training.job import Client, Job
+from fedsketch.queries.local_training.local_steps import Client, LocalSteps
 from fedsketch.queries.local_training.step import NeedsDense, Step, Weights
 from fedsketch.queries.local_training.weights import Dense, LowRank
 
@@ -21,15 +21,17 @@ from fedsketch.queries.local_training.weights import Dense, LowRank
 class Together:
     """For examples of one shape. It starts with a trial on one example of `client`, which raises as `train` does."""
 
-    def __init__(self, job: Job, client: Client) -> None:
-        self._job, self._parameters = job, trainable(job.model)
-        linear = {id(each._parameters.get("weight")) for each in job.model.modules() if isinstance(each, nn.Linear)}
+    def __init__(self, local_steps: LocalSteps, client: Client) -> None:
+        self._local_steps, self._parameters = local_steps, trainable(local_steps.model)
+        linear = {
+            id(each._parameters.get("weight")) for each in local_steps.model.modules() if isinstance(each, nn.Linear)
+        }
         # The narrowest minibatch with which each weight is known to be no use in low rank.
         self._dense_from = {name: math.inf if id(p) in linear else 0 for name, p in self._parameters.items()}
-        with isolated(job.model, 0):
-            saved = SavedBytes(job.model)
+        with isolated(local_steps.model, 0):
+            saved = SavedBytes(local_steps.model)
             with torch.autograd.graph.saved_tensors_hooks(saved, lambda x: x):
-                losses = losses_of(job.model, job.loss_fn, take(client[1], [0]))
+                losses = losses_of(local_steps.model, local_steps.loss_fn, take(client[1], [0]))
         self._saved = saved.total + losses.nbytes
         self.train([(0, take(client[1], [0]))], 0.0)
 
@@ -37,21 +39,23 @@ class Together:
         """Roughly what a client needs: a pass, its factors until they are no smaller than their sum, and the sums."""
         dense = sum(p.nbytes for name, p in self._parameters.items() if width >= self._dense_from[name])
         low_rank = sum(p.nbytes for p in self._parameters.values()) - dense
-        return self._saved * width + min(self._saved * width * self._job.steps, 3 * low_rank) + 3 * dense
+        return self._saved * width + min(self._saved * width * self._local_steps.steps, 3 * low_rank) + 3 * dense
 
     def train(self, clients: Sequence[Client], lr: float) -> Weights:
         """Raises for a model that cannot run this way."""
-        job, weights = self._job, Weights()
-        width = job.width(size_of(clients[0][1]))
+        local_steps, weights = self._local_steps, Weights()
+        width = local_steps.width(size_of(clients[0][1]))
         for name, p in self._parameters.items():
             weight = LowRank(p.detach(), lr, len(clients))
             weights[name] = weight.dense() if width >= self._dense_from[name] else weight
-        with isolated(job.model, 0) as keeps_state, warnings.catch_warnings():
+        with isolated(local_steps.model, 0) as keeps_state, warnings.catch_warnings():
             warnings.filterwarnings("error", "There is a performance drop")  # vmap would loop over the clients
             for step, (tensors, recur) in enumerate(self._minibatches(clients)):
                 while True:
                     try:
-                        Step(self._parameters, weights, tensors if recur else ()).run(job, clients[0][1], tensors)
+                        Step(self._parameters, weights, tensors if recur else ()).run(
+                            local_steps, clients[0][1], tensors, lr
+                        )
                         break
                     except NeedsDense as need:
                         name, unfit = need.args[0], weights[need.args[0]]
@@ -68,14 +72,14 @@ class Together:
 
     def _minibatches(self, clients: Sequence[Client]) -> Iterator[tuple[list[Tensor], bool]]:
         """Each step's stacked tensors, and whether they are those of every step."""
-        job, sizes = self._job, [size_of(data) for _, data in clients]
+        local_steps, sizes = self._local_steps, [size_of(data) for _, data in clients]
         columns = list(zip(*(tensors_of(data) for _, data in clients), strict=True))
-        if max(sizes) == job.width(sizes[0]):
+        if max(sizes) == local_steps.width(sizes[0]):
             yield from itertools.repeat(
-                ([torch.stack(column).detach() for column in columns], job.steps > 1), job.steps
+                ([torch.stack(column).detach() for column in columns], local_steps.steps > 1), local_steps.steps
             )
             return
-        chosen = torch.stack([job.minibatches(seed, n) for (seed, _), n in zip(clients, sizes, strict=True)], 1)
+        chosen = torch.stack([local_steps.minibatches(seed, n) for (seed, _), n in zip(clients, sizes, strict=True)], 1)
         chosen = chosen.to(columns[0][0].device)  # (steps, clients, width)
         if sum(sizes) <= 2 * chosen.numel():  # most examples are used, so one copy of all pays for a gather a step
             pools = [torch.cat(column).detach() for column in columns]

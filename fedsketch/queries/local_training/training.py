@@ -1,5 +1,6 @@
 """Turns a stream of clients into a stream of tables."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -11,7 +12,7 @@ from fedsketch.clipping.model import refuse_mixing_modules, trainable
 from fedsketch.errors import FedsketchError
 from fedsketch.queries.local_training.alone import train_alone
 from fedsketch.queries.local_training.groups import FixedGroups, FreeGroups, Trained
-from fedsketch.queries.local_training.job import Client, Job
+from fedsketch.queries.local_training.local_steps import Client, LocalSteps
 from fedsketch.sketch.factored import FactoredSketch
 
 _MICROBATCH = 1024
@@ -29,6 +30,7 @@ class LocalTraining:
         batch_size: the examples in a step. None, or more than a client has, means all of its examples.
         microbatch: the most examples in one pass. By default a minibatch is split beyond 1,024.
         expected: how many clients a call seldom exceeds.
+        proximal: FedProx's mu. A step descends the loss plus `proximal / 2 * ||w - w0||²`, where w0 is the start.
     """
 
     def __init__(
@@ -39,27 +41,32 @@ class LocalTraining:
         batch_size: int | None,
         microbatch: int | None = None,
         expected: int = 8,
+        *,
+        proximal: float = 0.0,
     ) -> None:
         for name, value in (("steps", steps), ("batch_size", batch_size), ("microbatch", microbatch)):
             if value is not None and value < 1:
                 raise FedsketchError(f"local training needs {name} of at least 1, not {value}")
+        if not 0 <= proximal < math.inf:
+            raise FedsketchError(f"local training needs a finite proximal term of at least 0, not {proximal}")
         refuse_mixing_modules(model)
-        self._job = Job(model, loss_fn, steps, batch_size, microbatch or _MICROBATCH)
+        self._local_steps = LocalSteps(model, loss_fn, steps, batch_size, microbatch or _MICROBATCH, proximal)
         self._parameters = list(trainable(model).values())
         self._may_group = not any(p.element_size() < 4 or p._backward_hooks for p in self._parameters)
-        limits = self._job, _WINDOW_BYTES, microbatch
+        limits = self._local_steps, _WINDOW_BYTES, microbatch
         self._groups = FreeGroups(*limits) if steps == 1 else FixedGroups(*limits, expected)
 
     def table_alone(self, client: Client, lr: float, sketch: FactoredSketch) -> Tensor:
         """One row of `tables`, which no other client has any effect on."""
         if not size_of(client[1]):
             return self._parameters[0].new_zeros(sketch.layout.cells, dtype=torch.float32)
-        return sketch.sketch(train_alone(self._job, client, lr)).div_(self._job.steps)
+        return sketch.sketch(train_alone(self._local_steps, client, lr)).div_(self._local_steps.steps)
 
     def tables(self, clients: Iterable[Client], lr: float, sketch: FactoredSketch) -> Iterator[Tensor]:
         """Float32 blocks with a row for each (seed, data), in order: the sketch of the mean of its steps' gradients.
 
-        Rows are not clipped. The other clients may change a row's last rounding, and none that a step could magnify.
+        That mean is (w0 - w) / (lr * steps), so it includes the proximal term. Rows are not clipped. The other clients
+        may change a row's last rounding, and none that a step could magnify.
         """
         if torch.is_inference_mode_enabled():
             raise FedsketchError("clients cannot train under torch.inference_mode(); torch.no_grad() is fine")
@@ -77,7 +84,7 @@ class LocalTraining:
     def _place(self, client: Client) -> tuple[tuple | None, int]:
         """The key of the client's group, if it should have one, and the bytes that it needs."""
         held = 4096 + sum(x.nbytes for x in tensors_of(client[1]))
-        fits = 0 < self._job.width(size_of(client[1])) <= self._job.microbatch
+        fits = 0 < self._local_steps.width(size_of(client[1])) <= self._local_steps.microbatch
         if not (fits and self._may_group) or torch.is_autocast_enabled(self._parameters[0].device.type):
             return None, held
         key, needed = self._groups.place(client)
@@ -96,7 +103,7 @@ class LocalTraining:
     def _blocks(self, window: Window, lr: float, sketch: FactoredSketch) -> Iterator[Tensor]:
         groups = list(self._trained(window, lr))
         member = {place: (number, row) for number, (group, _) in enumerate(groups) for row, place in enumerate(group)}
-        cells, steps = sketch.layout.cells, self._job.steps
+        cells, steps = sketch.layout.cells, self._local_steps.steps
         height = max(1, _BLOCK_CELLS // cells)
         for first in range(0, len(window), height):
             places = range(first, min(first + height, len(window)))

@@ -26,6 +26,9 @@ class Dense:
     def add(self, gradient: Tensor) -> None:
         self._total.add_(gradient)
 
+    def scale(self, factor: float) -> None:
+        self._total.mul_(factor)
+
     def is_finite(self) -> bool:
         return bool(self._total.sum().isfinite())
 
@@ -61,6 +64,11 @@ class LowRank:
 
     def tensors(self) -> list[Tensor]:
         return [factor for pair in self._used() for factor in pair]
+
+    def scale(self, factor: float) -> None:
+        for each in self._factors:
+            if each.left is not None:
+                each.left = each.left * factor
 
     def end_step(self) -> None:
         self._factors = [each for each in self._factors if each.left is not None]

@@ -12,16 +12,24 @@ Client = tuple[int, Batch]  # a public seed, and the data
 
 
 @dataclass(frozen=True)
-class Job:
+class LocalSteps:
     model: nn.Module
     loss_fn: LossFn
     steps: int
     batch_size: int | None
     microbatch: int  # the most examples of one client in a pass
+    proximal: float = 0.0  # a step descends the loss plus proximal / 2 * ||w - w0||², as in FedProx
 
     def width(self, size: int) -> int:
         """The examples in each minibatch of a client that has `size`."""
         return min(size, self.batch_size or size)
+
+    def decay(self, lr: float) -> float:
+        """The factor by which the proximal term shrinks the sum of a client's gradients at each step.
+
+        The weights are w0 - lr * sum, so that term's gradient is -proximal * lr * sum.
+        """
+        return 1 - lr * self.proximal
 
     def minibatches(self, seed: int, size: int) -> Tensor:
         """(steps, width) indices. Each epoch is a new shuffle, less what would not fill a minibatch."""
