@@ -52,6 +52,11 @@ def take(batch: Batch, which: slice | list[int] | Tensor) -> Batch:
     return mapped(batch, lambda x: x[which])
 
 
+def gather(batch: Batch, rows: Tensor) -> Batch:
+    """As `take`, but quicker for many rows."""
+    return mapped(batch, lambda x: x.index_select(0, rows.to(x.device)))
+
+
 def losses_of(model: nn.Module, loss_fn: LossFn, batch: Batch) -> Tensor:
     size, losses = size_of(batch), loss_fn(model, batch)
     if not isinstance(losses, Tensor) or losses.shape not in ((size,), (size, 1), () if size == 1 else None):

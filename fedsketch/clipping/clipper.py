@@ -13,6 +13,7 @@ from fedsketch.clipping.model import layout_of
 from fedsketch.clipping.passes import Pass
 from fedsketch.clipping.runner import Runner
 from fedsketch.clipping.terms import Term
+from fedsketch.clipping.units import UnitOrder, UnitStream
 from fedsketch.errors import FedsketchError
 from fedsketch.sketch.factored import FactoredSketch, Part
 from fedsketch.sketch.layout import plan_layout
@@ -82,10 +83,13 @@ class Clipper:
         double = any(p.dtype == torch.float64 for p in self._runner.parameters.values())
         return torch.zeros(shape, dtype=torch.float64 if double else torch.float32, device=self._runner.device)
 
-    def __call__(self, batch: Batch, seed: int = 0) -> Clipped:
-        """`batch` is a tuple or dict of tensors, and `seed` picks the hash."""
+    def _use_hash(self, seed: int) -> None:
         if seed != self._seed:
             self._seed, self._sketch = seed, FactoredSketch(self._sketch.layout, int(seed))
+
+    def __call__(self, batch: Batch, seed: int = 0) -> Clipped:
+        """`batch` is a tuple or dict of tensors, and `seed` picks the hash."""
+        self._use_hash(seed)
         table = self._zeros(self._sketch.layout.cells)
         norms = [table[:0]]
 
@@ -94,6 +98,18 @@ class Clipper:
 
         self._runner.run(batch, self._sketch, add, partial(modes.values_held, mode=self._mode))
         return Clipped(torch.cat(norms), table, self._sketch)
+
+    def by_unit(self, batch: Batch, units: Tensor, seed: int = 0) -> Clipped:
+        """Private. As a call, but the rows of a unit are summed and then clipped as one, and `norms` is by unit.
+
+        `units` holds each row's unit as int64, numbered from 0 with no gaps, and the rows may come in any order. A unit
+        adds zero if the loss or the gradient of any of its rows is not finite.
+        """
+        self._use_hash(seed)
+        order, table = UnitOrder(units, size_of(batch)), self._zeros(self._sketch.layout.cells)
+        stream = UnitStream(order, table, self._bounds, self._mode)
+        self._runner.run(batch, self._sketch, stream.add, partial(modes.values_held, mode=stream.mode), order.rows)
+        return Clipped(stream.norms(), table, self._sketch)
 
     @cached_property
     def _unsketched(self) -> FactoredSketch:

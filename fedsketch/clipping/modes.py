@@ -51,8 +51,11 @@ def as_scale(exact: Tensor, dtype: torch.dtype) -> Tensor:
     return exact.masked_fill(exact < torch.finfo(dtype).tiny, 0).to(dtype)
 
 
-def add_clipped(examples: Pass, table: Tensor, bounds: Bounds, mode: str) -> Tensor:
-    """Adds the examples' clipped sum to `table`, and returns their norms before clipping."""
+def add_clipped(examples: Pass, table: Tensor, bounds: Bounds, mode: str, floor: Tensor | None = None) -> Tensor:
+    """Adds the examples' clipped sum to `table`, and returns their norms before clipping.
+
+    An example whose norm does not reach its `floor` adds zero, and has the norm NaN.
+    """
     members: defaultdict[tuple[int, float], list[tuple[slice, Term]]] = defaultdict(list)
     measured: defaultdict[tuple[int, float], list[Tensor]] = defaultdict(list)
 
@@ -71,6 +74,8 @@ def add_clipped(examples: Pass, table: Tensor, bounds: Bounds, mode: str) -> Ten
     for (layer, factor), pieces in measured.items():
         squares[layer].add_(torch.stack(pieces).sum(0), alpha=factor**2)
     norms = squares.sum(0).sqrt_().masked_fill_(~examples.losses.isfinite(), torch.nan)
+    if floor is not None:
+        norms.masked_fill_(~(norms >= floor), torch.nan)
     dropped = ~norms.isfinite()
     squares += len(table) * torch.finfo(torch.float32).tiny  # all that underflow can have hidden
     inverses = squares.double().rsqrt_()

@@ -1,9 +1,10 @@
 """Runs examples or clients in groups of one size, so that their number never picks a kernel."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 Result = TypeVar("Result")
+Members = TypeVar("Members", list[int], range)
 
 
 def in_full_groups(
@@ -14,11 +15,19 @@ def in_full_groups(
     A group is filled up with copies of its first member, so it fails only if a real member does. It is then halved and
     filled up again, until each member has either a result or an error of its own.
     """
-    waiting = [members[first : first + size] for first in range(0, len(members), size)][::-1]
+    groups = (members[first : first + size] for first in range(0, len(members), size))
+    return halving(groups, lambda group: attempt(group + group[:1] * (size - len(group)), len(group)))
+
+
+def halving(
+    groups: Iterable[Members], attempt: Callable[[Members], Result]
+) -> Iterator[tuple[Members, Result | Exception]]:
+    """Calls `attempt` on each group, and on the halves of one that fails, until a member that fails is alone."""
+    waiting = list(groups)[::-1]
     while waiting:
         group = waiting.pop()
         try:
-            result = attempt(group + group[:1] * (size - len(group)), len(group))
+            result = attempt(group)
         except Exception as error:
             if len(group) == 1:
                 yield group, error

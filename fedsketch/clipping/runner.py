@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fedsketch.clipping import checks
-from fedsketch.clipping.batches import Batch, LossFn, losses_of, mapped, size_of, take, telling_size, tensors_of
+from fedsketch.clipping.batches import Batch, LossFn, gather, losses_of, mapped, size_of, take, telling_size, tensors_of
 from fedsketch.clipping.memory import SavedBytes
 from fedsketch.clipping.parts import Unbatchable
 from fedsketch.clipping.passes import Pass, Passes, recorded_pass
@@ -34,11 +34,17 @@ class Runner(Passes):
 
     @torch.enable_grad()
     def run(
-        self, batch: Batch, sketch: FactoredSketch, use: Callable[[Pass], None], held: Callable[[Pass], int]
+        self,
+        batch: Batch,
+        sketch: FactoredSketch,
+        use: Callable[[Pass], None],
+        held: Callable[[Pass], int],
+        order: Tensor | None = None,
     ) -> None:
         """Calls `use` for each microbatch, in order. It must change nothing until its first backward pass is over.
 
-        `held` tells how many values `use` would keep for each example.
+        `held` tells how many values `use` would keep for each example. `order` lists all the rows, if they should
+        not run as they stand.
         """
         size = size_of(batch)
         if torch.is_inference_mode_enabled():
@@ -48,13 +54,14 @@ class Runner(Passes):
         if size == 0:
             return
         self._calls[size > 1] += 1
-        kind = (sum(x[0].numel() for x in tensors_of(batch)).bit_length(), sketch.layout.cells)
+        kind = (sum(x[0].numel() for x in tensors_of(batch)).bit_length(), sketch.layout.cells, order is None)
         if self._calls[size > 1] in _CHECKED_CALLS or (self._batchable and size > 1 and kind not in self._fitting):
             with checks.refusing_changes(self.model), checks.same_draws(self.device):
                 self._try_out(batch, sketch, kind, held)
         passes = math.ceil(size / (self._microbatch or self._fitting.get(kind, size)))
         for i in range(passes):
-            self._run_microbatch(take(batch, slice(i * size // passes, (i + 1) * size // passes)), sketch, use)
+            rows = slice(i * size // passes, (i + 1) * size // passes)
+            self._run_microbatch(take(batch, rows) if order is None else gather(batch, order[rows]), sketch, use)
 
     def _try_out(self, batch: Batch, sketch: FactoredSketch, kind: tuple, held: Callable[[Pass], int]) -> None:
         """Checks the model on a few examples and measures them; the next real microbatch is then checked too."""

@@ -16,6 +16,12 @@ class TiedEmbedding(Term):
         self._lookup, self._outer = lookup, outer
         self.size, self.cells, self.held = outer.size, outer.cells, lookup.held + outer.held
 
+    def examples(self, which: slice) -> "TiedEmbedding":
+        return TiedEmbedding(self._lookup.examples(which), self._outer.examples(which))
+
+    def joined(self, count: int) -> "TiedEmbedding":
+        return TiedEmbedding(self._lookup.joined(count), self._outer.joined(count))
+
     def formed(self) -> Formed:
         return Formed(self._lookup.formed().values + self._outer.formed().values)
 

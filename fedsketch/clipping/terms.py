@@ -6,7 +6,6 @@ less than the first.
 
 import math
 from abc import ABC, abstractmethod
-from typing import Self
 
 import torch
 from torch import Tensor
@@ -29,6 +28,13 @@ class Term(ABC):
     def formed(self) -> "Formed": ...
 
     @abstractmethod
+    def examples(self, which: slice) -> "Term": ...
+
+    @abstractmethod
+    def joined(self, count: int) -> "Term":
+        """The term whose examples are the sums of each `count` neighbours in this one."""
+
+    @abstractmethod
     def squares(self) -> Tensor:
         """Each example's squared norm, never less than the truth by more than rounding."""
 
@@ -41,9 +47,6 @@ class Product(Term):
     """A term that is a product of two factors."""
 
     device: torch.device
-
-    @abstractmethod
-    def examples(self, which: slice) -> Self: ...
 
     def squares_by_tiles(self, values_each: int) -> Tensor:
         """Forms a few examples at a time. The allocator hands the same buffer back for each tile."""
@@ -70,6 +73,11 @@ def rounding_slack(magnitude: Tensor) -> Tensor:
     return 4 * torch.finfo(magnitude.dtype).eps * magnitude.square()
 
 
+def _as_positions(x: Tensor, count: int) -> Tensor:
+    """(examples, positions, ...) -> (examples / count, count * positions, ...)"""
+    return x.unflatten(0, (-1, count)).flatten(1, 2)
+
+
 class Formed(Term):
     def __init__(self, values: Tensor, squares: Tensor | None = None) -> None:
         self.values, self.known_squares = wide(values).reshape(len(values), values[0].numel()), squares
@@ -78,6 +86,17 @@ class Formed(Term):
 
     def formed(self) -> "Formed":
         return self
+
+    def examples(self, which: slice) -> "Formed":
+        return Formed(self.values[which], None if self.known_squares is None else self.known_squares[which])
+
+    def joined(self, count: int) -> "Formed":
+        """Adds halves value by value, so that `count` alone decides how a sum rounds, as it may not in `sum`."""
+        values = self.values.unflatten(0, (-1, count))
+        while (half := values.shape[1] // 2) > 0:
+            values, odd = values[:, :half] + values[:, half : 2 * half], values[:, 2 * half :]
+            values[:, : odd.shape[1]] += odd
+        return Formed(values)
 
     def squares(self) -> Tensor:
         return squares_of(self.values) if self.known_squares is None else self.known_squares
@@ -111,6 +130,9 @@ class Outer(Product):
 
     def examples(self, which: slice) -> "Outer":
         return Outer(self._left[which], self.right[which], self._hash)
+
+    def joined(self, count: int) -> "Outer":
+        return Outer(_as_positions(self._left, count), _as_positions(self.right, count), self._hash)
 
     def formed(self) -> Formed:
         if self.positions == 1:
@@ -163,6 +185,12 @@ class Lookup(Term):
         self._ids, self._rows, self._hash = ids.long(), wide(rows), hash
         self.size, self.positions, self.width = rows.shape
         self.height, self.cells, self.held = height, height * self.width, self.positions * self.width
+
+    def examples(self, which: slice) -> "Lookup":
+        return Lookup(self._ids[which], self._rows[which], self.height, self._hash)
+
+    def joined(self, count: int) -> "Lookup":
+        return Lookup(_as_positions(self._ids, count), _as_positions(self._rows, count), self.height, self._hash)
 
     def placed(self) -> tuple[Tensor, Tensor]:
         """The line of the table that each row lands on, and the rows with their signs."""

@@ -58,7 +58,10 @@ class Windows(Product):
 
     def examples(self, which: slice) -> "Windows":
         left, image = (x.unflatten(0, (self.size, -1))[which].flatten(0, 1) for x in (self._left, self._image))
-        return Windows(left, self._hash, image, self._geometry, len(left) // self._rows)
+        return type(self)(left, self._hash, image, self._geometry, len(left) // self._rows)
+
+    def joined(self, count: int) -> "Windows":
+        return _JoinedWindows(self._left, self._hash, self._image, self._geometry, self.size // count)
 
     def formed(self) -> Formed:
         tables, squares = fused.backend(self._left).window_products(self._left, self._hash, self._image, self._geometry)
@@ -82,3 +85,15 @@ class Windows(Product):
                 geometry.groups, (False, True, False),
             )  # fmt: skip
         total.view(shape).add_(gradient)
+
+
+class _JoinedWindows(Windows):
+    """An example spans so many rows that there may be no room for a table for each of them."""
+
+    def formed(self) -> Formed:
+        if self._geometry.groups == 1:
+            return self._outer().formed()
+        tables = wide(self._left.new_zeros(self.size, self.cells))
+        for i, table in enumerate(tables):
+            self.examples(slice(i, i + 1)).add_to(table, table.new_ones(1))
+        return Formed(tables)

@@ -7,31 +7,36 @@ own random draws, bit for bit:
   runs alone. No real example has a say in either.
 - Norms, scales and the sum are float64, and come after all that can cancel (`exact`).
 - An example on which the model fails adds zero, and nothing is raised.
+- The same holds for a unit of several rows (`units`).
 
 docs/privacy.md has the argument, and tests/privacy/test_hostile_server.py attacks it.
 """
 
 import logging
 import warnings
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from fedsketch.clipping import modes
-from fedsketch.clipping.batches import Batch, LossFn, form_of, mapped, size_of
+from fedsketch.clipping.batches import Batch, LossFn, form_of, gather, mapped, size_of
 from fedsketch.clipping.bounds import Bounds
 from fedsketch.clipping.clipper import Clipped
 from fedsketch.clipping.isolation import restored
 from fedsketch.clipping.model import layout_of
-from fedsketch.clipping.padding import in_full_groups
+from fedsketch.clipping.padding import halving, in_full_groups
 from fedsketch.clipping.parts import Unbatchable
-from fedsketch.clipping.passes import Pass, Passes, recorded_pass
+from fedsketch.clipping.passes import Passes, recorded_pass
 from fedsketch.clipping.ranges import range_checks
 from fedsketch.clipping.strict.exact import in_float64
+from fedsketch.clipping.strict.units import ExactSum, add_units, packed
 from fedsketch.clipping.strict.vetting import Shape, vet
+from fedsketch.clipping.units import Gradients, UnitOrder
 from fedsketch.errors import FedsketchError
 from fedsketch.sketch.factored import FactoredSketch
+
+Outcome = tuple[Tensor, Tensor]  # the clipped sum of a group of examples or units, and their norms
 
 
 class StrictClipper:
@@ -77,41 +82,78 @@ class StrictClipper:
     @torch.enable_grad()
     def __call__(self, batch: Batch, seed: int = 0) -> Clipped:
         """An example that fails has the norm NaN."""
+        self._use_hash(seed)
+        size = size_of(batch)
+        if not size:
+            return self._summed([], 0)
+        shape = self.shape_for(batch)
+
+        def attempt(group: list[int], count: int) -> Outcome:
+            examples, table = self._gradients(batch, torch.tensor(group), slice(count), shape), self._zeros()
+            return table, modes.add_clipped(examples.as_pass(), table, self._bounds, "fused")
+
+        # In a random order, one more example moves at most one other: a second guard, should a place ever matter.
+        order = torch.randperm(size, device="cpu").tolist()
+        with shape.kernels.in_use():
+            return self._summed(in_full_groups(order, shape.width, attempt), size)
+
+    @torch.enable_grad()
+    def by_unit(self, batch: Batch, units: Tensor, seed: int = 0) -> Clipped:
+        """As `Clipper.by_unit`. A unit with a row that fails adds zero, and has the norm NaN."""
+        self._use_hash(seed)
+        order = UnitOrder(units, size_of(batch), shuffle=True)
+        if not order.count:
+            return self._summed([], 0)
+        shape = self.shape_for(batch)
+
+        def gradients(rows: Tensor) -> Gradients:
+            places = torch.randperm(shape.width, device="cpu")  # so that no row's place can be foreseen
+            full = rows[:1].repeat(shape.width).index_copy_(0, places[: len(rows)], rows)
+            return self._gradients(batch, full, places[: len(rows)].to(self._passes.device), shape)
+
+        def attempt(ranks: range) -> Outcome:
+            rows, table = order.rows[order.starts[ranks.start] : order.starts[ranks.stop]], self._zeros()
+            if len(rows) > shape.width:
+                large = ExactSum(table)
+                for piece in rows.split(shape.width):
+                    large.add(gradients(piece))
+                return table, large.add_clipped(self._bounds)
+            found = gradients(rows)
+            return table, torch.cat([add_units(found[run], n, table, self._bounds) for run, n in order.runs(ranks)])
+
+        with shape.kernels.in_use():
+            by_rank = self._summed(halving(packed(order, shape.width), attempt), order.count)
+        return Clipped(by_rank.norms[order.ranks], by_rank.table, self._sketch)
+
+    def _use_hash(self, seed: int) -> None:
         if seed != self._seed:
             self._seed, self._sketch = seed, FactoredSketch(self._sketch.layout, int(seed))
-        size, device = size_of(batch), self._passes.device
-        table = torch.zeros(self._sketch.layout.cells, dtype=torch.float64, device=device)
-        norms = table.new_full((size,), torch.nan)
-        if size:
-            shape = self.shape_for(batch)
-            self._passes.axes = shape.axes
 
-            def attempt(group: list[int], count: int) -> tuple[Tensor, Tensor]:
-                index = torch.tensor(group, device=device)
-                return self._clipped(mapped(batch, lambda x: x.index_select(0, index).contiguous()), count, shape)
+    def _zeros(self) -> Tensor:
+        return torch.zeros(self._sketch.layout.cells, dtype=torch.float64, device=self._passes.device)
 
-            # In a random order, one more example moves at most one other: a second guard, should a place ever matter.
-            order = torch.randperm(size, device="cpu").tolist()
-            with shape.kernels.in_use():
-                for group, result in in_full_groups(order, shape.width, attempt):
-                    if isinstance(result, Exception):
-                        self._log_failure(result)
-                    else:
-                        table += result[0]
-                        norms[torch.tensor(group, device=device)] = result[1]
-        return Clipped(norms, table, self._sketch)
-
-    def _clipped(self, batch: Batch, count: int, shape: Shape) -> tuple[Tensor, Tensor]:
-        """The clipped sum of the first `count` examples of one pass, and their norms."""
-        passes = self._passes
+    def _gradients(self, batch: Batch, rows: Tensor, real: slice | Tensor, shape: Shape) -> Gradients:
+        """One pass over `rows` of the batch. Those at the places `real` are returned, and the others only fill it."""
+        passes, batch = self._passes, mapped(gather(batch, rows), Tensor.contiguous)
+        passes.axes = shape.axes
         with restored(passes.model) if shape.width == 1 else shape.kernels.products():
             if shape.width == 1:
                 examples = passes.alone(batch, self._sketch)
             else:
                 examples = recorded_pass(*passes.record(batch, self._sketch))
-            exact = Pass.of(examples.losses[:count], in_float64(examples, count).items())
-        table = torch.zeros(self._sketch.layout.cells, dtype=torch.float64, device=passes.device)
-        return table, modes.add_clipped(exact, table, self._bounds, "fused")
+            return Gradients(examples.losses[real], in_float64(examples, real))
+
+    def _summed(self, outcomes: Iterable[tuple[Sequence[int], Outcome | Exception]], count: int) -> Clipped:
+        """Adds up the groups' tables. The norm of any of the `count` members that failed stays NaN."""
+        table = self._zeros()
+        norms = table.new_full((count,), torch.nan)
+        for group, outcome in outcomes:
+            if isinstance(outcome, Exception):
+                self._log_failure(outcome)
+            else:
+                table += outcome[0]
+                norms[torch.tensor(group, device=table.device)] = outcome[1]
+        return Clipped(norms, table, self._sketch)
 
     def _log_failure(self, error: Exception) -> None:
         """Once, and in this process's log alone."""

@@ -1,6 +1,7 @@
 """Takes a pass's terms to float64 before they are measured or summed."""
 
 import torch
+from torch import Tensor
 
 from fedsketch.clipping import modes
 from fedsketch.clipping.passes import Pass
@@ -8,8 +9,8 @@ from fedsketch.clipping.terms import Formed, Outer, Term
 from fedsketch.sketch.factored import Part
 
 
-def in_float64(examples: Pass, count: int) -> dict[Part, Formed | Outer]:
-    """The backward pass. It gives the first `count` examples, in terms that have nothing left to cancel.
+def in_float64(examples: Pass, which: slice | Tensor) -> dict[Part, Formed | Outer]:
+    """The backward pass. It gives the examples that `which` picks, in terms that have nothing left to cancel.
 
     Products that are summed over positions can cancel, and a norm found from their factors then differs from that of
     their rounded sum. So such a term is formed first. A single outer product has the product of its factors' norms.
@@ -18,9 +19,9 @@ def in_float64(examples: Pass, count: int) -> dict[Part, Formed | Outer]:
 
     def widen(part: Part, term: Term) -> None:
         if isinstance(term, Outer) and term.positions == 1:
-            terms[part] = Outer(term.left[:count].double(), term.right[:count].double())
+            terms[part] = Outer(term.left[which].double(), term.right[which].double())
         else:
-            terms[part] = Formed(term.formed().values[:count].double())
+            terms[part] = Formed(term.formed().values[which].double())
 
     with torch.autocast(examples.losses.device.type, enabled=False):
         modes.settle(examples, "fused", widen)

@@ -87,7 +87,7 @@ def _examples_that_fit(passes: Passes, few: Batch, sketch: FactoredSketch) -> in
     """Also learns the batch axes."""
     passes.axes, saved, count = {}, SavedBytes(passes.model), telling_size(few)
     examples = recorded_pass(*passes.record(mapped(few, torch.clone), sketch, counting=saved))
-    doubles = sum(term.held for term in in_float64(examples, count).values())
+    doubles = sum(term.held for term in in_float64(examples, slice(count)).values())
     return saved.examples_that_fit(count, 3 * doubles, passes.device, fixed=True)
 
 
@@ -135,7 +135,7 @@ def _trace(passes: Passes, batch: Batch, sketch: FactoredSketch) -> Tracer:
         raise Unbatchable("the loss is not finite on made-up examples, so it cannot be checked")
     with torch.autocast(passes.device.type, enabled=False):
         terms = [each for site, gradient, saved in taps for each in real_terms(site.terms(gradient, *saved))]
-    for part, term in in_float64(Pass.of(losses, terms), len(losses)).items():
+    for part, term in in_float64(Pass.of(losses, terms), slice(None)).items():
         for values in [term.values] if isinstance(term, Formed) else [term.left, term.right]:
             tracer.note(f"the sketch of {part.block.name!r}", values)
     return tracer
