@@ -1,0 +1,107 @@
+"""A card for each column, which shows its values or its effect on the model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedsketch.reports.page.facts import Column, Effect
+from fedsketch.reports.page.geometry import Axis, Bar, Label, Plot, Point, bars, finite
+from fedsketch.reports.page.wording import day, is_number, number, percent
+
+_SIZE = (260, 140)
+_MOST_BARS = 8
+_MOST_EFFECTS = 4  # classes on a card
+
+
+@dataclass(frozen=True)
+class Panel:
+    caption: str = ""
+    plot: Plot | None = None
+    bars: Sequence[Bar] = ()
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    about: str
+    panels: Sequence[Panel]
+    importance: float | None = None  # in percent of the largest
+
+
+def _label(column: Column) -> Label:
+    return day if column.kind == "date" else number
+
+
+def _across(column: Column, points: Sequence[Point]) -> Axis:
+    values = [x for x, _ in points]
+    if column.kind != "date":
+        return Axis.for_column(values, number, 4)
+    low, high = min(values), max(*values, min(values) + 1)
+    return Axis((low, high), [(x, day(x)) for x in np.interp([0.1, 0.5, 0.9], [0, 1], [low, high]).tolist()])
+
+
+def _about(column: Column) -> str:
+    share = column.missing_share
+    if share is None or not is_number(share):
+        return column.kind
+    return f"{column.kind}, {'under 1%' if share < 0.01 else f'{min(share, 1):.0%}'} missing"
+
+
+def _left_out(count: int, what: str) -> str:
+    return f"{count} {what} not shown." if count > 0 else ""
+
+
+def _values(column: Column) -> Panel:
+    if points := finite((value, share) for share, value in column.quantiles):
+        values, shares = zip(*points, strict=True)
+        low, middle, high = map(_label(column), np.interp([0.25, 0.5, 0.75], shares, values).tolist())
+        up = Axis((0, 1), [(0, "0%"), (0.5, "50%"), (1, "100%")])
+        plot = Plot(f"Values of {column.name}", points, _across(column, points), up, _SIZE)
+        return Panel(plot=plot, note=f"Median {middle}; middle half {low} to {high}.")
+    largest = sorted((each for each in column.categories if is_number(each[1])), key=lambda each: -each[1])
+    if not largest:
+        return Panel(note="No value was frequent enough to show.")
+    return Panel(
+        bars=bars(largest[:_MOST_BARS], 0, 1, percent), note=_left_out(len(largest) - _MOST_BARS, "with smaller shares")
+    )
+
+
+def value_cards(columns: Sequence[Column]) -> list[Card]:
+    return [Card(column.name, _about(column), [_values(column)]) for column in columns]
+
+
+def _effect(column: Column, effect: Effect, up: Axis) -> Panel:
+    levels = sorted((each for each in effect.levels if is_number(each[1])), key=lambda each: -abs(each[1]))
+    shown = sorted(levels[:_MOST_BARS], key=lambda each: -each[1])
+    if effect.missing is not None:
+        shown.append(("(missing)", effect.missing))
+    plot = None
+    if points := finite(effect.curve):
+        across = _across(column, points)
+        zero = [(across.stops[0], 0.0), (across.stops[-1], 0.0)]
+        plot = Plot(f"Effect of {column.name}", points, across, up, _SIZE, zero)
+    rows = bars(shown, up.stops[0], up.stops[-1], lambda x: f"{x:+z.2f}" if 0.1 < up.stops[-1] < 100 else number(x))
+    return Panel(effect.output, plot, rows, _left_out(len(levels) - _MOST_BARS, "with smaller effects"))
+
+
+def effect_cards(columns: Sequence[Column]) -> list[Card]:
+    """The most important first, and all on one scale. There are none if the model has no effects to show."""
+    effects = [effect for column in columns for effect in column.effects]
+    if not effects:
+        return []
+    sizes = [y for effect in effects for _, y in (*effect.curve, *effect.levels, ("", effect.missing or 0))]
+    reach = max((abs(size) for size in sizes if is_number(size) and abs(size) < 1e300), default=1)
+    up = Axis.linear([-reach, reach], most=6)
+
+    def weight(column: Column) -> float:
+        return max(column.importance, 0) if column.importance and is_number(column.importance) else 0
+
+    cards, most = [], max(map(weight, columns))
+    for column in sorted(columns, key=weight, reverse=True):
+        panels = [_effect(column, effect, up) for effect in column.effects[:_MOST_EFFECTS]]
+        if note := _left_out(len(column.effects) - _MOST_EFFECTS, "more classes") if panels else "Not used.":
+            panels.append(Panel(note=note))
+        cards.append(Card(column.name, _about(column), panels, round(100 * weight(column) / most, 1) if most else None))
+    return cards
