@@ -95,7 +95,7 @@ def test_the_report_leads_with_the_guarantee_and_rounds_epsilon_up():
         ({"guarantee": "void"}, "guarantee is void", "epsilon 3"),
         ({"guarantee": "none", "epsilon": None}, "no privacy guarantee", "budget"),
         ({"epsilon": math.inf}, "no privacy guarantee", "Differentially"),
-        ({"epsilon": 900}, "too large", "times"),
+        ({"epsilon": 900}, "too large", "at most"),
         ({"epsilon_against_server": None}, "must be trusted", "protocol 3"),
         ({"epsilon": 1.2, "planned_epsilon": 3}, "epsilon 3,", "1.2"),
         ({"epsilon_if_cohorts_are_seen": 9.25}, "each round 9.25", "void"),
@@ -145,7 +145,7 @@ def test_a_description_shows_values_and_no_model():
 def test_a_released_summary_is_enough(path):
     summary = json.loads(path.read_text())
     text = Page(render(Facts(summary=summary, date="today", sites=summary["clients"]))).text
-    assert f"Accuracy {summary['accuracy']:.1%}" in text and summary["privacy_statement"] in text
+    assert f"Loss {summary['loss']:.3f}" in text and summary["privacy_statement"] in text
 
 
 def test_history_is_charted_and_missing_results_are_admitted():

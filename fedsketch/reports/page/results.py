@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fedsketch.reports.page.facts import Facts
-from fedsketch.reports.page.geometry import Axis, Plot, finite
+from fedsketch.reports.page.geometry import Axis, Label, Plot, finite
 from fedsketch.reports.page.wording import METRICS, metric_value, number
 
 _SIZE = (400, 300)
@@ -44,7 +44,8 @@ def _curves(facts: Facts) -> Iterator[tuple[Plot, str]]:
     curves = (facts.evaluation or {}).get("curves", {})
     for name, (title, across, up, note) in _CURVES.items():
         if name in curves and (points := finite(zip(curves[name]["x"], curves[name]["y"], strict=True))):
-            values, label = [value for point in points for value in point], number
+            values = [value for point in points for value in point]
+            label: Label = number
             if name != "observed":
                 values, label = [0, *values], _whole_percent
             x, y = Axis.linear(values, across, label), Axis.linear(values, up, label)

@@ -56,5 +56,10 @@ dd { margin: 0; text-align: right }
   .meaning { display: none }
 }
 @page { margin: 16mm }
-@media print { body { padding: 0; font-size: 12px } h2 { margin-top: 24px } .small { font-size: 11px } }
+@media print {
+  body { padding: 0 2px; font-size: 12px }
+  h2 { margin-top: 24px }
+  table { break-inside: avoid }
+  .small, .card { font-size: 10.5px }
+}
 """

@@ -121,7 +121,8 @@ _REPORT = """{% extends "base" %}
 <p>
 {% if facts.held_out %}
 {% set count = (facts.evaluation or {}).get("units") %}
-Measured on {{ "about {:,}".format(count|round(-1) if count > 99 else count) if count }} {{ units }} that the sites held out of training.
+Measured on {{ "about {:,}".format(count|round(-1) if count > 99 else count) if count }}
+{{ units }} that the sites held out of training.
 {% if metrics|selectattr("interval")|list %}
 The intervals allow for the size of that sample{{ " and for the privacy noise" if guarantee.observers }}.
 {% endif %}
