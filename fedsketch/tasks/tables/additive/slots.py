@@ -1,0 +1,132 @@
+"""Deals the model's slots out to the columns, from their histograms. All of this is post-processing."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from fedsketch.problem.statistic import Tensors
+from fedsketch.tasks.tables.additive import grid
+from fedsketch.tasks.tables.additive.distributions import Distribution, denoised
+from fedsketch.tasks.tables.additive.model import QUANTILES
+
+K = dict(ramps=1.0, rs=1.0, rp=0.5, radius=1.1)
+
+
+@dataclass(frozen=True)
+class Column:
+    """What the two histograms say about one column. Counts are of units, and have noise of about `deviation`."""
+
+    numbers: Distribution
+    categories: dict[int, float]  # by code
+    missing: float
+    deviation: float
+
+    @classmethod
+    def read(cls, coarse: np.ndarray, splits: np.ndarray, fine: np.ndarray, deviation: float) -> "Column":
+        cell = np.repeat(np.arange(grid.CELLS), splits)
+        part = np.arange(len(cell)) - (splits.cumsum() - splits)[cell]
+        is_number, is_text = cell < grid.INTERVALS, (cell >= grid.INTERVALS) & (cell < grid.MISSING)
+
+        at, edges = cell[is_number], grid.EDGES.numpy()
+        widths, expected = np.diff(edges)[at] / splits[at], coarse[at] / splits[at]
+        lows = edges[at] + part[is_number] * widths
+        counts = denoised(fine[is_number], deviation, 3.2, expected + 1e-9)
+        if not counts.any() and expected.sum() > 6 * deviation:
+            counts = expected
+        kept = counts > 0.01 * deviation
+        numbers = Distribution(lows[kept], (lows + widths)[kept], counts[kept])
+
+        # A category cannot have more units than its bucket, and one that fills it has been counted twice.
+        codes = (cell[is_text] - grid.INTERVALS) * grid.SUB_BUCKETS + part[is_text]
+        counts, bucket = fine[is_text], coarse[cell[is_text]]
+        alone = np.abs(counts - bucket) < 2.5 * deviation
+        kept = counts > np.where(alone, 3.3, 4.2) * deviation
+        counts = np.where(alone, (counts + bucket) / 2, counts)
+        categories = dict(zip(codes[kept].tolist(), counts[kept].tolist(), strict=True))
+
+        missing = float(fine[cell == grid.MISSING].sum() + coarse[grid.MISSING]) / 2
+        return cls(numbers, categories, missing if missing > 2 * deviation else 0.0, deviation)
+
+    def kind_shares(self, units: float) -> np.ndarray:
+        """Of numbers, texts and missing values. What no cell accounts for is rare texts, or else the numbers' tails."""
+        numbers, texts = self.numbers.total, sum(self.categories.values())
+        if texts or not numbers:
+            rest = units - numbers - texts - self.missing
+            texts += rest * (rest > 4 * self.deviation)
+        counts = np.array([numbers, texts, self.missing])
+        return counts / max(counts.sum(), 1e-9)
+
+
+class _Slot(NamedTuple):
+    column: int
+    code: int
+    low: float
+    high: float
+    mean: float
+    scale: float
+    variance: float  # before it is scaled
+    priority: float
+
+
+def _slots_of(index: int, column: Column, units: float, most_ramps: int) -> list[_Slot]:
+    numbers, _, missing = column.kind_shares(units)
+    shares = {code: min(count / units, 1) for code, count in column.categories.items()}
+    if len(shares) == 1 and max(shares.values()) > 1 - 2 * column.deviation / units and not missing:
+        return []  # a constant
+    shares |= {grid.IS_MISSING: missing, grid.IS_NUMBER: numbers * bool(shares)}
+    slots = [_Slot(index, code, 0, 0, p, 1, p * (1 - p), p) for code, p in shares.items() if 0 < p < 1]
+    if numbers:
+        signal = min(column.numbers.total / column.deviation, column.numbers.total / 10)
+        knots = column.numbers.knots(int(np.clip(K["ramps"] * signal**0.5, 2, most_ramps)))
+        lows, highs, weights = knots[:-1].astype(float), knots[1:].astype(float), column.numbers.counts
+        ramps = ((column.numbers.values[:, None] - lows) / (highs - lows)).clip(0, 1)
+        means = np.average(ramps, 0, weights)
+        variances = np.average((ramps - means) ** 2, 0, weights) * numbers
+        scale = K["rs"] / max(len(lows), 1) ** K["rp"]
+        for ramp in zip(lows, highs, means, variances, strict=True):
+            slots.append(_Slot(index, grid.NEVER, *ramp[:3], scale, ramp[3], 1 + ramp[3]))
+    return slots
+
+
+def _label(label: Distribution) -> tuple[float, float]:
+    """The mean and the standard deviation, with the farthest values drawn in."""
+    if not label.total:
+        return 0.0, 1.0
+    values = label.values.clip(*label.quantiles(np.array([0.002, 0.998])))
+    mean = np.average(values, weights=label.counts)
+    spread = np.average((values - mean) ** 2, weights=label.counts) ** 0.5
+    return mean, spread or np.average(label.highs - label.lows, weights=label.counts)
+
+
+def _rows(rows: Distribution) -> tuple[float, float]:
+    """The mean number of rows in a unit, and a number that the units of nearly all rows stay within."""
+    if not rows.total:
+        return 1.0, 1.0
+    values = rows.values.clip(1)
+    most = rows.quantiles(np.array([0.99]), rows.counts * values)[0]
+    return np.average(values, weights=rows.counts), max(most, 1)
+
+
+def dealt(histograms: list[Column], pool: int, units: float) -> Tensors:
+    """The model's buffers. If the pool is too small, the rarest categories go without a slot."""
+    *columns, rows, label = histograms
+    most_ramps = int(np.clip(0.7 * pool / max(sum(column.numbers.total > 0 for column in columns), 1), 1, 24))
+    wanted = [slot for index, column in enumerate(columns) for slot in _slots_of(index, column, units, most_ramps)]
+    chosen = sorted(sorted(wanted, key=lambda slot: -slot.priority)[: pool - 1])
+    constant, dead = _Slot(0, grid.NEVER, 0, 0, -1, 1, 1, 0), _Slot(0, grid.NEVER, 0, 0, 0, 0, 0, 0)
+    slots = [constant, *chosen, *[dead] * (pool - 1 - len(chosen))]
+    levels = np.linspace(0, 1, QUANTILES)
+    numbers = {
+        **{name: [getattr(slot, name) for slot in slots] for name in ("low", "high", "mean", "scale")},
+        **dict(zip(("label_mean", "label_scale"), _label(label.numbers), strict=True)),
+        **dict(zip(("mean_rows", "most_rows"), _rows(rows.numbers), strict=True)),
+        "radius": K["radius"] * sum(slot.variance * slot.scale**2 for slot in slots) ** 0.5,
+        "kind_shares": [column.kind_shares(units) for column in columns],
+        "quantiles": [c.numbers.quantiles(levels) if c.numbers.total else 0 * levels for c in columns],
+    }
+    return {name: torch.tensor(np.array(values), dtype=torch.float32) for name, values in numbers.items()} | {
+        "column": torch.tensor([slot.column for slot in slots]),
+        "code": torch.tensor([slot.code for slot in slots], dtype=torch.int32),
+    }
