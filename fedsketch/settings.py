@@ -19,7 +19,7 @@ OF_ONE_COMMAND = ("out", "engine", "ledger", "stop_after", "resume")  # a stored
 # They choose a task or an engine, so they mean nothing to a caller that brings its own model and data.
 OF_NAMED_TASKS = (
     "task", "model", "lora_rank", "data_dir", "test_data", "label", "client_column", "schema_file", "partition",
-    "dirichlet_alpha", "classes_per_client", "redraw_partition", "windows", "engine",
+    "dirichlet_alpha", "classes_per_client", "redraw_partition", "windows", "encoding", "engine",
 )  # fmt: skip
 _PRIVACY_CHOICE = ("privacy", "epsilon", "noise_multiplier")
 # A run stores each of these whatever its value, as hardly a file that is written by hand does.
@@ -68,6 +68,7 @@ class Settings(pydantic.BaseModel):
     label: str | None = Field(None, description="for csv: the column to predict")
     client_column: str | None = Field(None, description="for csv: the column that names each row's client")
     schema_file: Path | None = Field(None, description="for csv and images: ranges and categories, or public rows")
+    encoding: str | None = Field(None, description="for csv and text: the encoding of the files here; UTF-8 by default")
     windows: Literal["paragraphs", "fixed"] | None = Field(
         None, description="for text: examples are cut from each paragraph, or counted from a text's start"
     )

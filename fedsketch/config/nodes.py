@@ -47,7 +47,7 @@ def _require_own_schema(asked: Settings, own: Settings, files: dict[str, bytes])
     """Data that does not fit a schema makes the node fail, so a server that chose it could ask about rows for free."""
     if own.schema_file is None:
         raise FedsketchError(f"a node with task {asked.task} must name the schema that its operator accepts")
-    chosen = {name: getattr(own, name) for name in ("schema_file", "label", "client_column")}
+    chosen = {name: getattr(own, name) for name in ("schema_file", "label", "client_column", "encoding")}
     with redact_errors("reading the node's schema"):
         if own.schema_file.suffix.lower() != ".toml":
             schemas.require_apart(own.schema_file, own.data_dir)
@@ -64,7 +64,8 @@ def local_settings(asked: Settings, own: Settings, trusting: bool = False) -> Se
         return asked
     # A task may compare `examples` with its own count, and a server that chose it could ask for the count for free.
     examples = asked.examples if trusting else own.examples
-    return asked.model_copy(update={"data_dir": own.data_dir, "client_column": own.client_column, "examples": examples})
+    files = {name: getattr(own, name) for name in ("data_dir", "client_column", "encoding")}
+    return asked.model_copy(update={**files, "examples": examples})
 
 
 @dataclass(frozen=True)
