@@ -1,10 +1,11 @@
 """Users' own files: which ones count, which client each belongs to, and which clients this process holds."""
 
+import contextlib
 import unicodedata
 import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TextIO, TypeVar
 
 from fedsketch.clipping.batches import Batch, size_of
 from fedsketch.errors import FedsketchError
@@ -58,18 +59,34 @@ def by_name(paths: Iterable[Path]) -> dict[str, Path]:
     return named
 
 
-def read_text(path: Path) -> str:
+@contextlib.contextmanager
+def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
+    """Opens a file of UTF-8 or of the declared encoding, past any byte-order mark. Every line ending reads as one."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        text = "\0"
+        with path.open(encoding=encoding or "utf-8") as file:
+            if file.read(1) != "\ufeff":
+                file.seek(0)
+            yield file
+    except UnicodeError:
+        raise not_text(path, encoding) from None
     except OSError as error:
         raise FedsketchError(f"cannot read {path}: {error.strerror}") from None
+
+
+def not_text(path: Path, encoding: str | None) -> FedsketchError:
+    if encoding:
+        return FedsketchError(f"{path} is not text in the declared encoding, {encoding}")
+    return FedsketchError(
+        f"{path} is not UTF-8 text, but perhaps Windows-1252 or UTF-16: save it as UTF-8 ('CSV UTF-8' in Excel), "
+        "or for a table or text give --encoding cp1252 or --encoding utf-16"
+    )
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
+    with open_text(path, encoding) as file:
+        text = file.read()
     if "\0" in text:
-        raise FedsketchError(
-            f"{path} is not UTF-8 text, but perhaps Windows-1252, UTF-16 or a workbook: save it as UTF-8 "
-            "('CSV UTF-8' in Excel)"
-        )
+        raise not_text(path, encoding)
     return text
 
 

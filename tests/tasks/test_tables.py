@@ -197,7 +197,7 @@ def test_a_server_needs_no_clients_files_and_a_node_nothing_but_its_own(sites, t
 
 
 def test_a_stray_file_or_a_second_file_of_one_name_is_refused(sites):
-    for name, words in [("d.xlsx", "d.xlsx is not a .csv"), ("A.tsv", "both have the name 'a'")]:
+    for name, words in [("d.pdf", "d.pdf is not a .csv"), ("A.tsv", "both have the name 'a'")]:
         path = write(sites["data_dir"] / name, "")
         with pytest.raises(FedsketchError, match=words):
             load_task(parse(sites))

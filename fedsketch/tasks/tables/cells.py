@@ -1,24 +1,31 @@
-"""Reads numbers and categories. A cell's value depends on the cell, the delimiter and the schema alone."""
+"""The cells of a column, and what each says as a number or a category, whatever the other cells say."""
 
 import functools
 import re
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from fedsketch.tasks.folders import key
-from fedsketch.tasks.tables.sheets import Sheet
 
 MISSING = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "?", "-"])
-_LARGEST = 1e30
+LARGEST = 1e30
+DOUBTFUL = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"  # its mark may also separate thousands
+_PLAIN = r"^[+-]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][+-]?\d+)?$"
+_GAPS = "'\u2019 \u00a0\u202f\u2009"
+_MADE_OF_DIGITS = f"^[-+\u2212]?[0-9.,{_GAPS}]+(?:[eE][-+\u2212]?[0-9]+)?$"
 
 
 def _pattern(mark: str, other: str) -> re.Pattern[str]:
-    thousands = rf"[1-9]\d{{0,2}}(?P<gap>[{other}'\u2019 \u00a0\u202f\u2009])\d{{3}}(?:(?P=gap)\d{{3}})*"
+    thousands = rf"[1-9]\d{{0,2}}(?P<gap>[{other}{_GAPS}])\d{{3}}(?:(?P=gap)\d{{3}})*"
     return re.compile(rf"[+-]?(?:(?:{thousands}|\d+)(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?", re.ASCII)
 
 
 _PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 
 
-@functools.lru_cache(maxsize=2**14)
 def readings(cell: str) -> dict[str, float]:
     """The cell's value under each decimal mark that makes it a number."""
     cell, values = cell.replace("\u2212", "-"), {}
@@ -34,38 +41,81 @@ def category(cell: str) -> str:
     return re.sub(r"^(-?\d+)[.,]00?$", r"\1", key(cell))
 
 
-class Numbers:
-    """The numbers of one sheet. Only a cell such as 1.234 or 1,234 can be read in two ways."""
+def as_numpy(array: pa.Array) -> np.ndarray:
+    return array.to_numpy(zero_copy_only=False)
 
-    def __init__(self, sheet: Sheet, declared: str | None) -> None:
-        self._sheet, self._declared = sheet, declared
-        self._mark = declared or ("," if sheet.delimiter == ";" else ".")
-        self._assumed: tuple[int, str] | None = None  # a cell that took `_mark` on trust
-        self._contrary: tuple[int, str] | None = None  # a cell that has the other mark for certain
 
-    def read(self, line: int, column: str, cell: str) -> float | None:
-        """None for a missing value."""
-        values = readings(cell)
-        if not values:
-            if cell.lower() in MISSING:
-                return None
-            raise self._sheet.error(line, f"{cell!r} in column {column!r} is not a plain number")
-        if self._mark not in values:
-            self._contrary = line, cell
-        elif len(set(values.values())) > 1:
-            if self._declared is None and (self._mark not in cell or self._sheet.delimiter not in ",;"):
-                raise self._unclear(line, cell, "")
-            self._assumed = line, cell
-        if self._assumed and self._contrary:
-            raise self._unclear(*self._assumed, ", as line {} has {!r}".format(*self._contrary))
-        value = values.get(self._mark, next(iter(values.values())))
-        if abs(value) > _LARGEST:
-            raise self._sheet.error(line, f"{cell!r} in column {column!r} is too large")
-        return value
+def matches(texts: pa.Array, pattern: str) -> np.ndarray:
+    return as_numpy(pc.match_substring_regex(texts, pattern))
 
-    def _unclear(self, line: int, cell: str, evidence: str) -> Exception:
-        return self._sheet.error(
-            line,
-            f"{cell!r} may hold a decimal mark or a thousands separator{evidence}: "
-            'write every number without separators, and put decimal = "." or "," in the schema if that is not enough',
-        )
+
+def as_text(array: pa.Array) -> pa.Array:
+    """Each value as text without surrounding space. A null is empty."""
+    if not pa.types.is_string(array.type):
+        try:
+            array = array.cast(pa.string())
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):  # lists, and bytes that are no text
+            values = (x.decode(errors="replace") if isinstance(x, bytes) else x for x in array.to_pylist())
+            array = pa.array([None if x is None else str(x) for x in values], pa.string())
+    return pc.utf8_trim_whitespace(array.fill_null("") if array.null_count else array)
+
+
+class Cells:
+    """Some rows of one column. Each distinct value is read once, and `[cells.codes]` spreads a result over the rows."""
+
+    def __init__(self, array: pa.Array) -> None:
+        self._stored_as_numbers = pa.types.is_integer(array.type) or pa.types.is_float64(array.type)
+        if not (self._stored_as_numbers or pa.types.is_string(array.type)):
+            array = as_text(array)
+        encoded = array.dictionary_encode(null_encoding="encode")
+        self._values, self.codes = encoded.dictionary, as_numpy(encoded.indices)
+
+    @cached_property
+    def texts(self) -> pa.Array:
+        return as_text(self._values)
+
+    def texts_at(self, chosen: np.ndarray) -> list[str]:
+        """The distinct values that a mask chooses, as text."""
+        return as_text(self._values.filter(chosen)).to_pylist() if chosen.any() else []
+
+    def first(self, chosen: np.ndarray) -> tuple[int, str]:
+        """The first row that has one of the chosen values, and its text."""
+        row = int(chosen[self.codes].argmax())
+        return row, as_text(self._values.slice(self.codes[row], 1))[0].as_py()
+
+    def missing(self, among: np.ndarray) -> np.ndarray:
+        """Which of the distinct values in a mask stand for no value."""
+        found = among.copy()
+        found[among] = [text.lower() in MISSING for text in self.texts_at(among)]
+        return found
+
+    @cached_property
+    def numbers(self) -> dict[str, np.ndarray]:
+        """`readings` for all the distinct values at once, with NaN where a mark gives none."""
+        if self._stored_as_numbers:
+            return dict.fromkeys(".,", as_numpy(self._values.cast(pa.float64(), safe=False)))
+        plain = matches(self.texts, _PLAIN)
+        found = {mark: np.full(len(plain), np.nan) for mark in ".,"}
+        if plain.any():
+            found["."][plain], found[","][plain] = _plain_numbers(self.texts.filter(plain))
+        if len(others := np.flatnonzero(~plain)):
+            others = others[matches(self.texts.take(others), _MADE_OF_DIGITS)]
+            for place, text in zip(others, self.texts.take(others).to_pylist(), strict=True):
+                for mark, value in readings(text).items():
+                    found[mark][place] = value
+        return found
+
+
+def _plain_numbers(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Reads numbers that have at most one mark, with a decimal point and with a decimal comma."""
+    offsets = np.frombuffer(texts.buffers()[1], np.int32)[texts.offset :][: len(texts) + 1]
+    characters = np.frombuffer(texts.buffers()[2], np.uint8)[: offsets[-1]]
+    commas = np.zeros(len(texts), bool)
+    if (characters == ord(",")).any():
+        commas, texts = as_numpy(pc.match_substring(texts, ",")), pc.replace_substring(texts, ",", ".")
+    values, place = as_numpy(texts.cast(pa.float64())), as_numpy(pc.find_substring(texts, "."))
+    doubtful = (place > 0) & (place == np.diff(offsets) - 4) & (np.abs(values) >= 1)
+    doubtful[doubtful] = matches(texts.filter(doubtful), DOUBTFUL)
+    otherwise = np.where(place < 0, values, np.nan)
+    otherwise[doubtful] = np.rint(1000 * values[doubtful])
+    return np.where(commas, otherwise, values), np.where(commas, values, otherwise)

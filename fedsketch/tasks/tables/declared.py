@@ -4,37 +4,41 @@ Were they the names in the rows, one row could change their number or order, or 
 names of its ledgers. A lone node with one ledger for all gives every row to its first client.
 """
 
-import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
+from fedsketch.clipping.batches import Batch
 from fedsketch.errors import FedsketchError
 from fedsketch.federation.accounts import ledgers_in
 from fedsketch.tasks.request import Request
+from fedsketch.tasks.tables.blocks import Block, Doubts
 from fedsketch.tasks.tables.cells import category
+from fedsketch.tasks.tables.groups import encode_groups, only_named
 from fedsketch.tasks.tables.schema import Schema
-from fedsketch.tasks.tables.sheets import Sheet, read_sheets
+from fedsketch.tasks.tables.sheets import read_sheets
 
 
-def declared_clients(request: Request, schema: Schema, path: Path) -> dict[str, list[Sheet]]:
-    """Each client's rows. A client may have none, and rows that name no ledger are left out."""
+def declared_clients(request: Request, schema: Schema, path: Path) -> dict[str, Batch]:
+    """Each client's examples. A client may have none, and rows that name no ledger are left out."""
     column, ledgers = request.settings.client_column, request.settings.ledger
     assert column and ledgers
     names, client_of = _named(ledgers, request) if ledgers.is_dir() else _numbered(request)
-    clients: dict[str, list[Sheet]] = {name: [] for name in names}
-    for sheet in read_sheets(path, [*schema.columns, column]):
-        place, texts, lines = sheet.column(column), dict(sheet.lines), defaultdict(list)
-        for line, cells in sheet.rows():
-            if any(cells[:place] + cells[place + 1 :]):  # a name alone is no example
-                lines[client_of(category(cells[place]))].append((line, texts[line]))
-        for name in lines.keys() & clients.keys():
-            clients[name].append(replace(sheet, lines=lines.pop(name)))
-        if left_out := sorted(line for own in lines.values() for line, _ in own):
-            problem = sheet.error(left_out[0], f"column {column!r} names no ledger in {ledgers}")
-            warnings.warn(f"{problem}; {len(left_out)} such rows are left out", stacklevel=1)
-    return clients
+    clients, doubts = {name: number for number, name in enumerate(names)}, Doubts()
+
+    def owners(block: Block) -> np.ndarray:
+        cells = block.cells(column)
+        found = np.array([clients.get(client_of(category(x)), -1) for x in cells.texts.to_pylist()])
+        doubts.add(block, column, cells, found < 0, f"names no ledger in {ledgers}", "rows are left out")
+        rows = found[cells.codes]
+        rows[only_named(block, column)] = -1
+        return rows
+
+    sheets = read_sheets(path, [*schema.columns, column], request.settings.encoding)
+    batches = encode_groups(schema, sheets, owners, clients)
+    doubts.warn()
+    return batches
 
 
 def _named(ledgers: Path, request: Request) -> tuple[Iterable[str], Callable[[str], str]]:

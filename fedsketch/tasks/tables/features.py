@@ -1,0 +1,119 @@
+"""Turns rows into a model's inputs and labels, as a schema says."""
+
+import warnings
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsketch.tasks.tables.blocks import Block, Doubts, Sheet, require_fit
+from fedsketch.tasks.tables.categories import Categories
+from fedsketch.tasks.tables.cells import category
+from fedsketch.tasks.tables.numbers import Numbers
+from fedsketch.tasks.tables.schema import Column, Schema
+from fedsketch.tasks.tables.totals import AVERAGES, TOTALS, rows_that_begin_with
+
+_FAR = 20  # scaled units: as many deviations from the mean, or 4.5 times a range's length beyond its end
+_LARGEST_INPUT = float(np.finfo(np.float32).max)
+
+
+def encode(
+    schema: Schema, sheets: Sequence[Sheet], select: Callable[[Block], Block] = lambda block: block
+) -> tuple[Tensor, Tensor]:
+    """Features in the schema's order, and the labels. `select` may leave out rows before they are read."""
+    encoder = _Encoder(schema, sheets)
+    known = {category(name) for column in schema.columns.values() for name in column.categories or ()}
+    inputs = [np.zeros((0, encoder.width), np.float32)]
+    labels = [np.zeros(0, np.int64) if schema.target.categories else np.zeros((0, 1), np.float32)]
+    for sheet in sheets:
+        encoder.begin(sheet)
+        for block in filter(len, map(select, sheet.blocks())):
+            for row, text in rows_that_begin_with(block, (TOTALS | AVERAGES) - known):
+                raise block.error(row, f"{text!r} looks like a row of totals: remove it")
+            inputs.append(encoder.inputs(block))
+            labels.append(encoder.labels(block))
+        encoder.finish()
+    return torch.from_numpy(np.concatenate(inputs)), torch.from_numpy(np.concatenate(labels))
+
+
+def features(schema: Schema, sheet: Sheet) -> Tensor:
+    """The features of a table that needs no label, with a row for each of its rows, even an empty one."""
+    encoder = _Encoder(schema, [sheet])
+    encoder.begin(sheet)
+    inputs = [np.zeros((0, encoder.width), np.float32), *map(encoder.inputs, sheet.blocks(keep_empty=True))]
+    encoder.finish()
+    return torch.from_numpy(np.concatenate(inputs))
+
+
+class _Encoder:
+    """Reads one sheet after another, and at the end of each warns of what was odd in it."""
+
+    def __init__(self, schema: Schema, sheets: Sequence[Sheet]) -> None:
+        self._schema, self._features, self._target = schema, schema.features, schema.target
+        self._categories = {name: Categories(x.categories) for name, x in self._features.items() if x.categories}
+        self._classes = Categories(self._target.categories) if self._target.categories else None
+        self.width = sum(column.width for column in self._features.values())
+        require_fit(sheets, 4 * self.width + 8)
+
+    def begin(self, sheet: Sheet) -> None:
+        for name in self._features:
+            sheet.column(name)
+        self._sheet, self._doubts, self._first_line = sheet, Doubts(), 0
+        self._numbers, self._empty = Numbers(sheet, self._schema.decimal, self._doubts), dict.fromkeys(self._features)
+
+    def inputs(self, block: Block) -> np.ndarray:
+        """A scaled number, or a 1 at the category. A missing value is all zeros."""
+        inputs, start = np.zeros((len(block), self.width), np.float32), 0
+        self._first_line = self._first_line or block.lines[0]
+        for name, column in self._features.items():
+            if column.categories:
+                places = self._places(block, name)
+                rows = np.flatnonzero(places >= 0)
+                inputs[rows, start + places[rows]] = 1
+            else:
+                values = self._scaled(block, name, column)
+                inputs[:, start] = np.where(np.isnan(values), 0, values)
+            start += column.width
+        return inputs
+
+    def labels(self, block: Block) -> np.ndarray:
+        name = self._schema.label
+        if self._classes:
+            return self._classes.labels(block, name)
+        values = self._scaled(block, name, self._target)
+        if np.isnan(values).any():
+            raise block.error(int(np.isnan(values).argmax()), f"the label {name!r} is missing")
+        return values.astype(np.float32)[:, None]
+
+    def finish(self) -> None:
+        self._doubts.warn()
+        for name in self._empty if self._first_line else ():
+            problem = self._sheet.error(self._first_line, f"column {name!r} has no value in any row")
+            warnings.warn(str(problem), stacklevel=1)
+
+    def _places(self, block: Block, name: str) -> np.ndarray:
+        cells, categories = block.cells(name), self._categories[name]
+        places = categories.places(cells, by_value=block.sheet.delimiter is None)  # a stored number has no spelling
+        missing = cells.missing(places < 0)
+        if not missing.all():
+            self._empty.pop(name, None)
+        if (unknown := (places < 0) & ~missing).any():
+            problem = f"is not among the schema's {categories.names}"
+            self._doubts.add(block, name, cells, unknown, problem, "cells count as missing")
+        return places[cells.codes]
+
+    def _scaled(self, block: Block, name: str, column: Column) -> np.ndarray:
+        cells, (centre, unit) = block.cells(name), column.scale
+        values = (self._numbers.read(block, name, cells) - centre) / unit
+        if not np.isnan(values).all():
+            self._empty.pop(name, None)
+        if (too_large := abs(values) > _LARGEST_INPUT).any():
+            raise block.error(int(too_large.argmax()), f"the value in column {name!r} is too large for its scale")
+        if (far := abs(values) > _FAR).any():
+            chosen = np.bincount(cells.codes, far) > 0
+            scale = f"range {list(column.range)}" if column.range else f"mean {centre:g} and deviation {unit:g}"
+            self._doubts.add(
+                block, name, cells, chosen, f"is far off the schema's {scale}", "cells may be in another unit"
+            )
+        return values
