@@ -1,23 +1,38 @@
-"""Users' own files: which ones count, which client each belongs to, and which clients this process holds."""
+"""Users' own files: which ones count, which client each belongs to, and how their text is opened."""
 
+import codecs
 import contextlib
+import os
 import unicodedata
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Generic, TextIO, TypeVar
+from typing import TextIO
 
-from fedsketch.clipping.batches import Batch, size_of
 from fedsketch.errors import FedsketchError
-from fedsketch.tasks.request import Request
+from fedsketch.tasks.copies import warn_of_copied_names, warn_of_equal_files
 
-Source = TypeVar("Source")
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "icon\r")
 
 
 def key(name: str) -> str:
     """Names that differ only in letter case, spacing or the encoding of accents are one name."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def require_usable(path: Path) -> None:
+    """Refuses a name that cannot be stored with a run, or that the system will not look up."""
+    _require_utf8(path)
+    try:
+        with contextlib.suppress(FileNotFoundError):
+            path.stat()
+    except (OSError, ValueError) as error:
+        raise FedsketchError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+
+
+def _require_utf8(path: Path) -> None:
+    if (shown := os.fsencode(path).decode(errors="backslashreplace")) != str(path):
+        raise FedsketchError(f"the name {shown} is not UTF-8: rename it")
 
 
 def entries(folder: Path) -> list[Path]:
@@ -46,7 +61,14 @@ def files_in(path: Path, suffixes: Collection[str]) -> list[Path]:
     return found
 
 
+def data_files(path: Path, suffixes: Collection[str]) -> list[Path]:
+    """`files_in`, with a warning if two are equal."""
+    warn_of_equal_files(files := files_in(path, suffixes))
+    return files
+
+
 def name_of(path: Path) -> str:
+    _require_utf8(path)
     return key(path.resolve().name if path.name in ("", "..") else path.name if path.is_dir() else path.stem)
 
 
@@ -56,6 +78,7 @@ def by_name(paths: Iterable[Path]) -> dict[str, Path]:
         name = name_of(path)
         if named.setdefault(name, path) != path:
             raise FedsketchError(f"{named[name]} and {path} both have the name {name!r}")
+    warn_of_copied_names(named)
     return named
 
 
@@ -63,7 +86,9 @@ def by_name(paths: Iterable[Path]) -> dict[str, Path]:
 def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
     """Opens a file of UTF-8 or of the declared encoding, past any byte-order mark. Every line ending reads as one."""
     try:
-        with path.open(encoding=encoding or "utf-8") as file:
+        with path.open(encoding=_codec(encoding)) as file:
+            if not file.encoding.startswith("utf-8") and _looks_like_utf8(path):
+                warnings.warn(f"{path} looks like UTF-8, but is read as the declared {encoding}", stacklevel=1)
             if file.read(1) != "\ufeff":
                 file.seek(0)
             yield file
@@ -71,6 +96,21 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
         raise not_text(path, encoding) from None
     except OSError as error:
         raise FedsketchError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _looks_like_utf8(path: Path) -> bool:
+    """Text in another encoding hardly ever has only such bytes beyond ASCII as UTF-8 allows."""
+    with path.open("rb") as file:
+        text = codecs.getincrementaldecoder("utf-8")("replace").decode(file.read(2**16))
+    return not text.isascii() and "\ufffd" not in text and "\0" not in text
+
+
+def _codec(encoding: str | None) -> str:
+    try:
+        "".encode(encoding or "utf-8")
+    except (LookupError, ValueError):
+        raise FedsketchError(f"there is no encoding {encoding}: use one such as utf-8, cp1252 or utf-16") from None
+    return codecs.lookup(encoding or "utf-8").name
 
 
 def not_text(path: Path, encoding: str | None) -> FedsketchError:
@@ -88,68 +128,3 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     if "\0" in text:
         raise not_text(path, encoding)
     return text
-
-
-class Roster(Generic[Source]):
-    """Numbers the clients that `find` sees in the data folder by name, and reads one when it is asked for.
-
-    Whether a client has examples changes nothing here: a node whose folder holds nothing is one client with none.
-    """
-
-    def __init__(
-        self,
-        request: Request,
-        find: Callable[[Path], Mapping[str, Source]],
-        read: Callable[[Source], Batch],
-        nothing: Source,
-        count: Callable[[Source], int] | None = None,
-    ) -> None:
-        """`nothing` is the source of a client without examples."""
-        settings, self._read = request.settings, read
-        counts = settings.unit == "example" and not (settings.examples or request.node)  # for the server's sample rate
-        if settings.data_dir is None and (request.node or counts or not settings.clients):
-            raise FedsketchError(
-                f"task {settings.task} needs --data-dir; only a server can do without, given --clients and --examples"
-            )
-        found = sorted(find(settings.data_dir).items()) if settings.data_dir else []
-        if settings.data_dir and not found:
-            if request.node is None:
-                raise FedsketchError(f"{settings.data_dir} holds no client's data")
-            warnings.warn(f"{settings.data_dir} holds no data, and takes part as a client with none", stacklevel=1)
-            found = [(name_of(settings.data_dir), nothing)]
-        self.clients = settings.clients or len(found)
-        numbers = range(len(found))
-        if settings.data_dir and (len(found) != self.clients or not request.may_hold_all):
-            if request.node is None:
-                raise FedsketchError(f"clients is {self.clients}, but {settings.data_dir} holds {len(found)}")
-            numbers = range(request.node[0], self.clients, request.node[1])
-            if len(found) != len(numbers):
-                raise FedsketchError(
-                    f"{settings.data_dir} holds {len(found)} clients, but must hold this node's {len(numbers)}, "
-                    f"or all {self.clients} if its own settings give that number as clients"
-                )
-        self._held = dict(zip(numbers, found, strict=True))
-        count = count or (lambda source: size_of(read(source)))
-        self.examples = sum(count(source) for _, source in found) if counts else settings.examples or 0
-        if counts and self.examples == 0:
-            raise FedsketchError(f"{settings.data_dir} holds no examples")
-
-    def name(self, client: int) -> str:
-        return self._entry(client)[0]
-
-    def data(self, client: int) -> Batch:
-        return self._read(self._entry(client)[1])
-
-    def fields(self) -> dict[str, Any]:
-        """The part of a Task that concerns its clients."""
-        return {
-            "clients": self.clients,
-            "train_size": self.examples,
-            "client_data": self.data,
-            "client_name": self.name,
-        }
-
-    def _entry(self, client: int) -> tuple[str, Source]:
-        if client not in self._held:
-            raise FedsketchError(f"the data of client {client} is not here: give --data-dir")
-        return self._held[client]

@@ -1,5 +1,6 @@
 """Task images: users' own pictures, as client/class/picture."""
 
+import math
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from pydantic import Field
 from torch import Tensor, nn
 
@@ -15,11 +16,13 @@ from fedsketch.errors import FedsketchError
 from fedsketch.problem.task import Task
 from fedsketch.tasks import networks, schemas
 from fedsketch.tasks.classification import cross_entropy, score
-from fedsketch.tasks.folders import Roster, by_name, entries, files_in, key
+from fedsketch.tasks.copies import warn_of_equal_files
+from fedsketch.tasks.folders import by_name, entries, files_in, key
+from fedsketch.tasks.limits import require_room
+from fedsketch.tasks.pictures import SUFFIXES, Pictures
 from fedsketch.tasks.request import Request
+from fedsketch.tasks.roster import Roster
 
-_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp")
-_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP")
 _LARGEST_DERIVED_SIDE = 64
 _Side = Annotated[int, Field(ge=1, le=1024)]
 
@@ -29,14 +32,13 @@ class Schema(schemas.Strict):
     height: _Side = 32
     width: _Side = 32
     channels: Literal[1, 3] = 3
+    bits: int | None = Field(None, ge=8, le=16)  # how many of a 16-bit file's are used
 
 
 def load(request: Request) -> Task:
     model = request.model(("cnn", "linear", "mlp"))
     schema = schemas.resolve(request, Schema, _derive)
-    roster = Roster[Path | None](
-        request, partial(_clients, schema), partial(_read, schema), None, lambda folder: len(_labelled(schema, folder))
-    )
+    roster = Roster[Path | None](request, partial(_clients, schema), partial(_read, schema), None)
     test_data = None
     if path := schemas.test_path(request):
         test_data = _read(schema, path)
@@ -82,33 +84,22 @@ def _labelled(schema: Schema, folder: Path | None) -> list[tuple[Path, int]]:
     for name, path in _folders(folder).items() if folder else ():
         if name not in labels:
             raise FedsketchError(f"{path} is not among the schema's classes {schema.classes}")
-        pictures += [(file, labels[name]) for file in files_in(path, _SUFFIXES)]
+        pictures += [(file, labels[name]) for file in files_in(path, SUFFIXES)]
     return pictures
 
 
-def _opened(path: Path) -> Image.Image:
-    """Upright, at 8 bits a channel, and on white where it is transparent."""
-    try:
-        with Image.open(path, formats=_FORMATS) as file:
-            image = ImageOps.exif_transpose(file)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise FedsketchError(f"cannot read the picture {path}: {error}") from None
-    if image.mode.startswith("I;16"):
-        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.mode in ("I", "F"):
-        raise FedsketchError(f"{path} has 32-bit pixels, whose range is unknown: save it with 8 or 16 bits")
-    if image.has_transparency_data:
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image
-
-
 def _read(schema: Schema, folder: Path | None) -> tuple[Tensor, Tensor]:
-    pictures = _labelled(schema, folder)
-    pixels = np.empty((len(pictures), schema.channels, schema.height, schema.width), np.uint8)
+    pictures, reader = _labelled(schema, folder), Pictures(schema.bits)
+    shape = len(pictures), schema.channels, schema.height, schema.width
+    what = f"{len(pictures):,} pictures of {schema.width} x {schema.height} in {folder}"
+    require_room(4 * math.prod(shape), what, "lower the schema's height and width")
+    warn_of_equal_files(path for path, _ in pictures)
+    pixels = np.empty(shape, np.uint8)
     for row, (path, _) in zip(pixels, pictures, strict=True):
-        image = _opened(path).convert("L" if schema.channels == 1 else "RGB")
+        image = reader.open(path).convert("L" if schema.channels == 1 else "RGB")
         image = image.resize((schema.width, schema.height), Image.Resampling.BICUBIC)
         row[:] = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+    reader.warn()
     labels = torch.tensor([label for _, label in pictures], dtype=torch.int64)
     return torch.from_numpy(pixels).float().div_(127.5).sub_(1), labels
 
@@ -116,7 +107,7 @@ def _read(schema: Schema, folder: Path | None) -> tuple[Tensor, Tensor]:
 def _derive(folder: Path) -> dict[str, Any]:
     """From public pictures: their classes, their commonest size, and whether any has colour."""
     classes = [path for _, path in sorted(_folders(folder).items())]
-    forms = [(x.size, x.mode) for path in classes for x in map(_opened, files_in(path, _SUFFIXES))]
+    forms = [(x.size, x.mode) for path in classes for x in map(Pictures().open, files_in(path, SUFFIXES))]
     if not forms:
         raise FedsketchError(f"{folder} holds no pictures in class folders")
     size = Counter(size for size, _ in forms).most_common(1)[0][0]

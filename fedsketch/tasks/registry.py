@@ -8,20 +8,22 @@ from fedsketch.errors import FedsketchError
 from fedsketch.problem.task import Task
 from fedsketch.settings import Settings, flag_name, parse
 from fedsketch.tasks.classification import DATA_SETS
+from fedsketch.tasks.folders import require_usable
 from fedsketch.tasks.request import Request
 
 # The module whose `load` builds the task, and which of the settings that only some tasks read it takes.
 _LOADERS = {
     **dict.fromkeys(DATA_SETS, ("classification", ("partition", "redraw_partition"))),
     "shakespeare": ("shakespeare", ("lora_rank", "windows")),
-    "csv": ("tables", ("test_data", "schema_file", "label", "client_column")),
+    "csv": ("tables", ("test_data", "schema_file", "label", "client_column", "encoding")),
     "images": ("images", ("test_data", "schema_file")),
-    "text": ("text", ("test_data", "lora_rank", "windows")),
+    "text": ("text", ("test_data", "lora_rank", "windows", "encoding")),
 }
 BUILT_IN = (*DATA_SETS, "shakespeare")  # public data
 WITH_SCHEMA = ("csv", "images")
 _OPTIONAL = (
     "lora_rank", "windows", "test_data", "label", "client_column", "schema_file", "partition", "redraw_partition",
+    "encoding",
 )  # fmt: skip
 
 
@@ -35,6 +37,8 @@ def load_task(
     for name in _OPTIONAL:
         if name not in takes and getattr(settings, name) != Settings.model_fields[name].default:
             raise FedsketchError(f"{flag_name(name)} has no effect on task {settings.task}")
+    for path in filter(None, (settings.data_dir, settings.test_data, settings.schema_file)):
+        require_usable(path)
     return import_module(f"fedsketch.tasks.{module}").load(Request(settings, files, node, may_hold_all))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from fedsketch.tasks.folders import files_in
+from fedsketch.tasks.folders import data_files
 from fedsketch.tasks.tables.blocks import Sheet, no_rows
 from fedsketch.tasks.tables.delimited import read_delimited
 from fedsketch.tasks.tables.typed import read_parquet, read_workbook
@@ -21,7 +21,7 @@ def read_sheet(path: Path, columns: Collection[str], encoding: str | None = None
 
 def read_sheets(path: Path, columns: Collection[str], encoding: str | None = None) -> list[Sheet]:
     """The table of a file, or of each file in a folder."""
-    return [read_sheet(file, columns, encoding) for file in files_in(path, SUFFIXES)]
+    return [read_sheet(file, columns, encoding) for file in data_files(path, SUFFIXES)]
 
 
 def column_names(path: Path, known: Collection[str] = (), encoding: str | None = None) -> list[str]:

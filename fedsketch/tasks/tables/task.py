@@ -11,8 +11,9 @@ from fedsketch.problem.objective import Objective
 from fedsketch.problem.task import Task
 from fedsketch.tasks import networks, schemas
 from fedsketch.tasks.classification import cross_entropy, score
-from fedsketch.tasks.folders import Roster, by_name, files_in, key
+from fedsketch.tasks.folders import by_name, data_files, key
 from fedsketch.tasks.request import Request
+from fedsketch.tasks.roster import Roster
 from fedsketch.tasks.tables.blocks import Sheet
 from fedsketch.tasks.tables.declared import declared_clients
 from fedsketch.tasks.tables.derive import derive
@@ -66,7 +67,7 @@ def _roster(request: Request, schema: Schema) -> Roster:
         return Roster(request, partial(find, request, schema), lambda batch: batch, encode(schema, []))
     return Roster[Path | None](
         request,
-        lambda path: by_name(files_in(path, SUFFIXES)),
+        lambda path: by_name(data_files(path, SUFFIXES)),
         lambda path: encode(schema, [read_sheet(path, schema.columns, settings.encoding)] if path else []),
         None,
     )
