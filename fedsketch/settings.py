@@ -1,6 +1,8 @@
 """Every setting, defined once. Flags, TOML files and Flower's run config all come through `parse`."""
 
+import csv
 import difflib
+import io
 import re
 import tomllib
 from collections.abc import Mapping
@@ -19,7 +21,8 @@ OF_ONE_COMMAND = ("out", "engine", "ledger", "stop_after", "resume")  # a stored
 # They choose a task or an engine, so they mean nothing to a caller that brings its own model and data.
 OF_NAMED_TASKS = (
     "task", "model", "lora_rank", "data_dir", "test_data", "label", "client_column", "schema_file", "partition",
-    "dirichlet_alpha", "classes_per_client", "redraw_partition", "windows", "encoding", "engine",
+    "dirichlet_alpha", "classes_per_client", "redraw_partition", "windows", "person_column", "classes",
+    "columns", "ignore", "categorical", "encoding", "engine",
 )  # fmt: skip
 _PRIVACY_CHOICE = ("privacy", "epsilon", "noise_multiplier")
 # A run stores each of these whatever its value, as hardly a file that is written by hand does.
@@ -67,6 +70,11 @@ class Settings(pydantic.BaseModel):
     test_data: Path | None = Field(None, description="for your own files: the server's test set, which is public")
     label: str | None = Field(None, description="for csv: the column to predict")
     client_column: str | None = Field(None, description="for csv: the column that names each row's client")
+    person_column: str | None = Field(None, description="for csv: the column of ids that makes the person the unit")
+    classes: str | None = Field(None, description="for csv with no schema: the label's values, as in 'no,yes'")
+    columns: str | None = Field(None, description="for csv with no schema: the inputs; the header's by default")
+    ignore: str | None = Field(None, description="for csv with no schema: columns to leave out, as in 'id,note_*'")
+    categorical: str | None = Field(None, description="for csv with no schema: columns whose numbers are codes")
     schema_file: Path | None = Field(None, description="for csv and images: ranges and categories, or public rows")
     encoding: str | None = Field(None, description="for csv and text: the encoding of the files here; UTF-8 by default")
     windows: Literal["paragraphs", "fixed"] | None = Field(
@@ -94,7 +102,13 @@ class Settings(pydantic.BaseModel):
     bits: Literal[32, 16, 8, 4] | None = Field(None, description="bits for each value in a message")
 
     privacy: bool = Field(True, description="differential privacy for each unit")
-    unit: Literal["example", "client"] = Field("example", description="what the guarantee protects")
+    unit: Literal["example", "person", "client"] = Field("example", description="what the guarantee protects")
+    sites_per_person: int | None = Field(
+        None, ge=1, le=100, description="the most clients that hold one person; 1 by default"
+    )
+    holdout: float | None = Field(
+        None, ge=0, le=0.5, description="the share of units to score the model on, with no test set"
+    )
     epsilon: float | None = Field(None, gt=0, description="calibrate the noise to this; 3 by default")
     noise_multiplier: float | None = Field(None, description="in place of epsilon: deviation / clip norm")
     delta: float = Field(1e-5, ge=1e-10, lt=1, description="the guarantee's delta")
@@ -107,7 +121,7 @@ class Settings(pydantic.BaseModel):
     ledger: Path | None = Field(None, description="this process's own ledger, or a folder with one for each client")
     repeatable_noise: bool = Field(False, description="seed noise and sampling, which voids the guarantee")
 
-    rounds: int | None = Field(None, ge=1, le=10**7, description="how many rounds to train")
+    rounds: int | None = Field(None, ge=0, le=10**7, description="how many rounds to train")
     batch_size: int | None = Field(None, ge=1, description="expected examples in a step, over all clients")
     clients_per_round: int | None = Field(None, ge=1, description="for unit client: the expected size of a cohort")
     cohorts: Literal["sampled", "cyclic"] | None = Field(None, description="for unit client: drawn, or in turns")
@@ -151,6 +165,8 @@ class Settings(pydantic.BaseModel):
             if not value.strip():
                 raise ValueError("input should be a path")
             return Path(value).expanduser()
+        if name in ("classes", "columns", "ignore", "categorical") and value is not None:
+            return _listed(value)
         if name == "unsketched" and value is not None:
             patterns = value.split(",") if isinstance(value, str) else value
             if not isinstance(patterns, list) or not all(isinstance(p, str) and p.strip() for p in patterns):
@@ -162,8 +178,13 @@ class Settings(pydantic.BaseModel):
             return int(value)
         if not isinstance(value, str):
             return value
-        names_code_or_data = name in ("label", "client_column") or ":" in value or "/" in value
+        names_code_or_data = name in ("label", "client_column", "person_column") or ":" in value or "/" in value
         return value.strip() if names_code_or_data and name != "device" else value.strip().lower()
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _person_as_the_unit(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return {"unit": "person"} | values if values.get("person_column") else values
 
     @pydantic.field_validator(*BUILT_IN)
     @classmethod
@@ -184,7 +205,9 @@ class Settings(pydantic.BaseModel):
             "noise shared": (self.noise == "shared", ["colluders"]),
             "unit client": (self.unit == "client", ["clients_per_round", "cohorts", "local_batch_size", "local_lr"]),
             "cohorts cyclic": (self.cohorts == "cyclic", ["bands"]),
-            "unit example": (self.unit == "example", ["batch_size", "redraw_partition", "compressibility"]),
+            "unit example": (self.unit == "example", ["redraw_partition"]),
+            "unit example or person": (self.unit != "client", ["batch_size", "compressibility", "holdout"]),
+            "unit person": (self.unit == "person", ["person_column"]),
             "privacy or a clip-norm": (self.privacy or self.clip_norm is not None, ["clip_quantile"]),
         }
         for setting, (holds, names) in needs.items():
@@ -206,6 +229,19 @@ class Settings(pydantic.BaseModel):
     def as_toml(self) -> str:
         """A file for `--config`."""
         return tomli_w.dumps({"format": FORMAT, **self.as_stored()})
+
+
+def names_in(listed: str | None) -> list[str]:
+    """The names in a setting that lists some, as a line of CSV: one that holds a comma is in quotation marks."""
+    return [name.strip() for name in next(csv.reader([listed], skipinitialspace=True))] if listed else []
+
+
+def _listed(value: Any) -> str:
+    names = names_in(value) if isinstance(value, str) else value
+    if not isinstance(names, list | tuple) or not names or not all(str(name).strip() for name in names):
+        raise ValueError("input should be names, separated by commas")
+    csv.writer(line := io.StringIO(), lineterminator="").writerow(names)
+    return line.getvalue()
 
 
 def flag_name(name: str) -> str:

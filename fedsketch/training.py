@@ -35,6 +35,7 @@ def train(
     *,
     test_dataset: Any = None,
     metrics: Mapping[str, Metric] | None = None,
+    person_ids: Sequence[Any] | Mapping[str, Any] | None = None,
     on_round: OnRound | None = None,
     quiet: bool = False,
     rerun: bool = False,
@@ -60,7 +61,7 @@ def train(
     if on_round is not None and not callable(on_round):
         raise FedsketchError(f"on_round must be a function of one dict, not a {type(on_round).__name__}")
     if isinstance(model, Task):
-        if any(given is not None for given in (client_datasets, loss_fn, test_dataset)):
+        if any(given is not None for given in (client_datasets, loss_fn, test_dataset, person_ids)):
             raise FedsketchError("a Task has its own data and loss: leave out client_datasets, loss_fn, test_dataset")
         score = model.score if metrics is None else with_metrics(model.score, metrics)
         task = dataclasses.replace(model, score=score, train_size=parsed.examples or model.train_size)
@@ -68,7 +69,9 @@ def train(
         require_module(model)
         if client_datasets is None or loss_fn is None:
             raise FedsketchError("train needs a model with client_datasets and loss_fn, or a Task")
-        task = Task.from_datasets(model, client_datasets, loss_fn, test_dataset, metrics, parsed.examples)
+        task = Task.from_datasets(
+            model, client_datasets, loss_fn, test_dataset, metrics, parsed.examples, person_ids=person_ids
+        )
     parsed = parsed.model_copy(update={"task": "python", "out": _folder_for(parsed, rerun)})
     if isinstance(model, nn.Module):
         _warn_if_trained(model, parsed)

@@ -9,6 +9,7 @@ from torch import nn
 from fedsketch.clipping.model import trainable
 from fedsketch.config import planning
 from fedsketch.config.plugins import Chosen
+from fedsketch.config.stages import build_statistics
 from fedsketch.config.workers import build_worker
 from fedsketch.errors import FedsketchError
 from fedsketch.federation.controllers import AdaptiveClipping, AutoCompression, Controller
@@ -31,13 +32,14 @@ def build(settings: Settings, plan: Plan, chosen: Chosen, text: str | None = Non
     planning.require_agreement(settings, plan)
     if chosen.computes_on_workers(settings):
         rules.require_whole_noise_first(plan, settings.method)
-    rules.require_sound_messages(plan, settings.bits or 32, sizes_change=settings.compression == "auto")
+    units = (batch := planning.expected_units(settings)) and batch * (1 - plan.held_out)
+    rules.require_sound_messages(plan, settings.bits or 32, settings.compression == "auto", units)
     if plan.cohorts.partial and isinstance(chosen.method, WorkerMethod):
         raise FedsketchError(
             f"sampled clients keep no state, and method {settings.method} needs their memory: use fresh, or "
             f"--clients-per-round {plan.clients}"
         )
-    units, schedule, peak = planning.expected_units(settings), SCHEDULES[settings.lr_schedule], settings.lr
+    schedule, peak = SCHEDULES[settings.lr_schedule], settings.lr
     assert peak is not None
     upload_bits = max(settings.bits or 32, plan.mechanism.least_bits(units))
     return Setup(
@@ -50,10 +52,11 @@ def build(settings: Settings, plan: Plan, chosen: Chosen, text: str | None = Non
         seed=settings.seed,
         compression=None if settings.compression == "auto" else float(settings.compression or 1),
         optimizer=chosen.optimizer,
-        learning_rate=lambda round: peak * schedule(round / plan.rounds),
+        learning_rate=lambda round: peak * schedule(round / max(plan.rounds, 1)),
         weight_decay=settings.weight_decay,
         build_method=partial(_method, settings, chosen, upload_bits),
         build_worker=partial(build_worker, settings),
+        build_statistics=partial(build_statistics, plan),
         build_controllers=partial(_controllers, settings),
     )
 

@@ -12,6 +12,7 @@ from fedsketch.privacy import secure_sum
 from fedsketch.privacy.correlated import MOST_BANDS
 from fedsketch.privacy.plan import Plan
 from fedsketch.privacy.rules import quorum_of
+from fedsketch.problem.task import Task
 from fedsketch.settings import BUILT_IN, OF_TEXT, OWN_FILES, Settings, flag_name
 
 
@@ -40,6 +41,7 @@ _RECIPES = {
 }
 _PRETRAINED = _Recipe(24, 32, 100.0, step=0.26, drift=0.0563, client_rounds=24, momentum=0, evaluations=1)
 _GENERIC = _Recipe(200, None, None, step=0.3, drift=0.06)
+_HOLDOUT, _FEWEST_TO_HOLD_OUT = 0.2, 200  # the share of the units, and the fewest of which it is worth taking
 _LARGEST_BATCH = 2048
 _HALF_BYTES_FROM = 100  # the compression from which values have 4 bits
 _MANY_ROWS = (12, 160)
@@ -77,7 +79,7 @@ def _cohorts(settings: Settings) -> str | None:
     clients = settings.clients or 1
     if settings.unit != "client" or not settings.privacy or settings.noise == "server":
         return None
-    if expected_units(settings) >= clients:
+    if expected_members(settings) >= clients:
         return None
     cycle = cycle_of(settings.model_copy(update={"cohorts": "cyclic"})) or 1
     if cycle == 1:  # every client would join every round
@@ -125,7 +127,7 @@ def _with_rows(settings: Settings, chosen: Chosen) -> Settings:
     """Entries that share a row or a column of a weight collide most, and several small hashes average that out."""
     rows, (least, most) = _recipe(settings).rows, _MANY_ROWS
     fits = chosen.broadcasts_sketch(settings) and least <= _in_cells(settings, chosen) <= most
-    if rows > 1 and fits and settings.unit == "example":
+    if rows > 1 and fits and settings.unit != "client":
         return _filled(settings, rows=rows, unsketched="*.bias") if settings.rows is None else settings
     return settings
 
@@ -134,12 +136,37 @@ def _filled(settings: Settings, **defaults: object) -> Settings:
     return settings.model_copy(update={k: v for k, v in defaults.items() if getattr(settings, k) is None})
 
 
-def resolve(settings: Settings, chosen: Chosen, train_size: int) -> Settings:
+def _from_task(settings: Settings, task: Task) -> Settings:
+    """The defaults that a task brings. One whose examples have ids has the person as its unit."""
+    own = {**task.recipe.defaults, **({"unit": "person"} if task.person_ids else {})}
+    given = {name for name in settings.model_fields_set if getattr(settings, name) is not None}
+    settings = settings.model_copy(update={name: value for name, value in own.items() if name not in given})
+    if settings.rounds == 0 and not task.recipe.before:
+        raise FedsketchError("rounds = 0: input should be greater than or equal to 1")
+    if settings.sites_per_person and settings.unit != "person":
+        raise FedsketchError("sites-per-person goes only with unit person")
+    return settings
+
+
+def _holdout(settings: Settings, task: Task) -> float | None:
+    """Without a test set, some units are held out to score the model on."""
+    enough = task.recipe.before or task.train_size >= _FEWEST_TO_HOLD_OUT
+    return _HOLDOUT if task.test_data is None and settings.unit != "client" and settings.rounds and enough else None
+
+
+def resolve(settings: Settings, chosen: Chosen, task: Task) -> Settings:
     """Fills in every default but the learning rate, which needs the plan."""
+    settings, train_size = _from_task(settings, task), task.train_size
     _refuse_idle_settings(settings, chosen)
     recipe, method, clients = _recipe(settings), chosen.method, settings.clients or 1
     settings = _filled(settings, **{name: value for name, value in method.takes.items() if name != "rows"})
-    if settings.unit == "example":
+    if task.recipe.before:
+        if settings.batch_size or settings.unit == "client":
+            raise FedsketchError(
+                f"model {settings.model} takes every example or person in every round: leave out batch-size and "
+                "--unit client, or choose another model"
+            )
+    elif settings.unit != "client":
         if train_size == 0:
             raise FedsketchError("the clients hold no examples, and a sample rate needs their number: give --examples")
         batch_size = recipe.batch_size or min(math.ceil(train_size / 10), _LARGEST_BATCH)
@@ -165,7 +192,8 @@ def resolve(settings: Settings, chosen: Chosen, train_size: int) -> Settings:
         eval_every=max(1, (settings.rounds or 1) // recipe.evaluations),
         momentum=0.0 if chosen.optimizer.normalises else recipe.momentum,
         bands=min(cycle_of(settings) or 1, MOST_BANDS) if _noise_is_correlated(settings) else None,
-        examples=train_size if settings.task in OWN_FILES and settings.unit == "example" else None,
+        examples=train_size if settings.task in OWN_FILES and settings.batch_size else None,
+        holdout=_holdout(settings, task),
         windows="paragraphs" if settings.task in OF_TEXT else None,
     )
 
@@ -174,7 +202,7 @@ def _drift(settings: Settings, plan: Plan) -> float:
     """The deviation of all the noise that a weight gathers, at a step of 1."""
     members = expected_members(settings)
     draws = plan.rounds / math.sqrt(plan.bands)  # correlated noise partly cancels
-    return plan.mechanism.total_multiplier(members, members) * math.sqrt(draws) / expected_units(settings)
+    return plan.mechanism.total_multiplier(members, members) * math.sqrt(draws) / (expected_units(settings) or 1)
 
 
 def with_learning_rate(settings: Settings, chosen: Chosen, plan: Plan) -> Settings:

@@ -12,7 +12,7 @@ from fedsketch.federation import wire
 from fedsketch.federation.clients import Clients
 from fedsketch.privacy.redaction import redact_errors
 from fedsketch.problem.task import Task
-from fedsketch.settings import BUILT_IN, Settings
+from fedsketch.settings import BUILT_IN, Settings, flag_name
 from fedsketch.tasks import schemas
 from fedsketch.tasks.registry import WITH_SCHEMA, load_task, without_clients
 
@@ -31,14 +31,15 @@ def _require_own_choices(asked: Settings, own: Settings) -> None:
     fixed = {
         "task": names_task or ":" in asked.task,
         "clients": own.clients is not None,
+        "person_column": True,  # a row without an id makes the node fail
         "partition": ":" in asked.partition,
         # Such windows protect a passage far less, and a ledger would charge the same for them.
-        "windows": own.windows is not None or (own.ledger and (asked.windows, asked.unit) == ("fixed", "example")),
+        "windows": own.windows is not None or (own.ledger and asked.windows == "fixed" and asked.unit != "client"),
         "model": own.model is not None or "/" in (asked.model or ""),
     }
     for name in filter(fixed.get, fixed):
         if (value := getattr(asked, name)) != getattr(own, name):
-            raise _not_named(name, value)
+            raise _not_named(flag_name(name), value)
     if asked.data_dir and not own.data_dir:
         raise FedsketchError("the server names a data-dir, but a node reads only the one in its own settings")
 

@@ -102,8 +102,8 @@ def prepare(settings: Settings, engine: str, task: Task | None = None, objects: 
         plan = stored[1]
     else:
         named = settings.model_copy(update={"clients": task.clients, "model": task.model or None, **absolute})
-        settings = resolve(named, chosen, task.train_size)
-        plan = planning.make_plan(settings, task.train_size)
+        settings = resolve(named, chosen, task)
+        plan = planning.make_plan(settings, task)
         settings = with_learning_rate(settings, chosen, plan)
     server = Server(build(settings, plan, chosen), task, device)
     if task.test_data is not None and settings.unit != "client":

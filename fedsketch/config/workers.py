@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from fedsketch.clipping import Clipper
 from fedsketch.clipping.strict import StrictClipper, refuse_broken_model, whole_tiles
@@ -10,7 +11,7 @@ from fedsketch.federation.worker import Operator, SteppingWorker, Worker
 from fedsketch.privacy import rules
 from fedsketch.problem.task import Task
 from fedsketch.queries.base import Query
-from fedsketch.queries.data import ClientData
+from fedsketch.queries.data import ClientData, FeatureData
 from fedsketch.queries.gradients import Gradients, StrictGradients, UnclippedGradients
 from fedsketch.queries.local_training import LocalTraining
 from fedsketch.queries.updates import StrictUpdates, Updates
@@ -43,25 +44,30 @@ def build_worker(settings: Settings, replica: Replica, task: Task, held: Sequenc
     strict = rules.needs_strict_clipping(plan, operator.has_ledger)
     vets = strict and operator.runs_the_server
     microbatch = operator.microbatch if strict and not vets else settings.microbatch  # no server shapes a strict pass
-    data = ClientData(task, plan, replica.device, strict)
+    data, loss = ClientData(task, plan, replica.device, strict), task.loss
+    if features := task.recipe.features:
+        data = FeatureData(
+            task, plan, replica.device, strict, partial(features.of, model), lambda: len(replica.results)
+        )
+        loss = features.loss
     query: Query
     if settings.unit == "client":
         assert settings.local_lr is not None
-        at_once = min(len(held), _seldom_exceeded(setup.units * len(held) / plan.clients))
+        at_once = min(len(held), _seldom_exceeded(setup.members * len(held) / plan.clients))
         training = local_training(settings, replica, task, microbatch, at_once)
-        query = (StrictUpdates if strict else Updates)(model, task.loss, data, training, settings.local_lr, setup.seed)
+        query = (StrictUpdates if strict else Updates)(model, loss, data, training, settings.local_lr, setup.seed)
     elif strict:
-        width = whole_tiles(_seldom_exceeded(setup.units / plan.clients)) if vets else _WIDTH
-        query = StrictGradients(model, task.loss, data, microbatch or width)
+        width = whole_tiles(_seldom_exceeded(setup.units / plan.clients)) if vets and setup.units else _WIDTH
+        query = StrictGradients(model, loss, data, microbatch or width)
     elif plan.clip_norm is None:
-        query = UnclippedGradients(model, task.loss, data, microbatch, lambda *x: replica.method.sketch(*x))
+        query = UnclippedGradients(model, loss, data, microbatch, lambda *x: replica.method.sketch(*x))
     else:
-        query = Gradients(model, task.loss, data, microbatch)
+        query = Gradients(model, loss, data, microbatch)
     on_demand = plan.cohorts.partial and settings.task not in OWN_FILES  # such a population is not read whole
     forms = data.forms(held[:vets] if on_demand else held)
     for form in forms if vets else ():
         usual = settings.local_batch_size or 3
-        refuse_broken_model(model, task.loss, form, min(usual, microbatch or usual))
+        refuse_broken_model(model, loss, form, min(usual, microbatch or usual))
         if isinstance(query, Gradients) and isinstance(clipper := query.clipper(replica.method.folding), StrictClipper):
             clipper.shape_for(form, may_refuse=True)
     return SteppingWorker(replica, query, settings.proximal or 0.0) if plan.local_steps > 1 else Worker(replica, query)

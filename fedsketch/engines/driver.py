@@ -15,6 +15,7 @@ from fedsketch.federation import checkpoints
 from fedsketch.federation.evidence import Tally
 from fedsketch.federation.hub import Hub, Link
 from fedsketch.federation.round import Outcome
+from fedsketch.privacy.stages import AFTER, BEFORE, HELD_OUT
 from fedsketch.problem.scoring import for_loss_alone
 from fedsketch.reports import folder
 from fedsketch.reports.history import OnRound
@@ -54,7 +55,7 @@ class _Run:
         self._tally = Tally(**totals.get("evidence", {}))
         self.learning = LearningCheck(job.server.replica, baseline, self._tally, self.report.warn)
         self._checkpoint_due, self._on_round = 0.0, on_round
-        self._ended_early = False
+        self._ended_early, self._stored_run = False, checkpoints.read_run(job.out)
         self.failure: Exception | None = None  # between rounds, as of a metric or `on_round`
 
     @property
@@ -68,20 +69,52 @@ class _Run:
         checkpoints.save(self._job.out, self._server, totals)
         self._checkpoint_due = time.monotonic() + max(0.1, (time.monotonic() - began) / _CHECKPOINT_SHARE)
 
+    def _spend(self, is_stage: bool = False) -> None:
+        """Waits for a quorum, and only then notes in the journal that a round or a stage has begun."""
+        try:
+            self._hub.wait_for_quorum()
+        except FedsketchError as error:
+            self.checkpoint()
+            raise FedsketchError(f"{error}. {self.how_to_go_on}") from None
+        if self._server.run != self._stored_run:
+            checkpoints.write_run(self._job.out, self._server.run)
+            self._stored_run = self._server.run
+        checkpoints.spend_round(self._job.out, is_stage)
+
     def play(self, last: int, stop: threading.Event, goes_on: Callable[[], bool]) -> None:
+        """All that is left of the run, up to round `last`."""
+        self._play_stages(BEFORE)
+        self._train(last, stop, goes_on)
+        if self._server.replica.round == self._server.setup.plan.rounds and self.failure is None:
+            self._play_stages(AFTER, HELD_OUT)
+
+    def _play_stages(self, *when: str) -> None:
+        """A stage that was begun is spent, so it is never played again, even if it left no result."""
+        plan, begun = self._server.setup.plan, checkpoints.stages_begun(self._job.out)
+        for index, stage in ((index, stage) for index, stage in enumerate(plan.stages) if stage.when in when):
+            why = "the run was cut off in it"
+            if index >= begun:
+                self._spend(is_stage=True)
+                outcome = self._hub.play_round(index)
+                assert outcome is not None
+                self.report.stage_done(stage, outcome)
+                why = outcome.abandoned or why
+                self.checkpoint()
+            if index in self._server.replica.results:
+                continue
+            if stage.when == BEFORE:
+                raise FedsketchError(
+                    f"stage {stage.name!r} left no result, as {why}. Its budget is spent, and the training cannot do "
+                    "without it: start a new run"
+                )
+            self.report.warn(f"stage {stage.name!r} left no result, as {why}; the run finishes without it")
+
+    def _train(self, last: int, stop: threading.Event, goes_on: Callable[[], bool]) -> None:
         replica, every, abandoned = self._server.replica, self._job.checkpoint_every, 0
-        stored = checkpoints.read_run(self._job.out)
         if replica.round < last:
             self._guard.begin()
         while replica.round < last and not stop.is_set():
-            try:
-                self._hub.wait_for_quorum()
-            except FedsketchError as error:
-                self.checkpoint()
-                raise FedsketchError(f"{error}. {self.how_to_go_on}") from None
-            if self._server.run != stored:
-                checkpoints.write_run(self._job.out, stored := self._server.run)
-            checkpoints.spend_round(self._job.out)
+            self._spend()
             outcome = self._play_round()
             self._report_round(outcome)
             if self._ended_early or self.failure is not None:

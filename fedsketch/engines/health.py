@@ -115,7 +115,8 @@ class DivergenceGuard:
         state, baseline = self._good, self._baseline
         if baseline.first_loss is not None and baseline.loss_of(state["replica.weights"]) > baseline.first_loss:
             state = baseline.state
-        self._server.restore(state)
+        results = {name: x for name, x in self._server.export().items() if name.startswith("replica.stage.")}
+        self._server.restore(state | results)
         return self._replica.round
 
     def _judge(self, growth: float) -> None:

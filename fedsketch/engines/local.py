@@ -68,6 +68,8 @@ def run(
     with _causes_restored():
         job = prepare(settings, "local", task, objects)
         link = link_for(job)
+        if quiet:
+            link.clients[0].on_own_scores = lambda client, scores: None
         drive(job, link, on_round=on_round, quiet=quiet)
     if (job.out / folder.SUMMARY).exists():  # clients cannot tell that a run has ended before its last round
         for clients in link.clients:

@@ -6,13 +6,15 @@ The errors here are for the operator: they hold names, paths and limits, and mus
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from fedsketch.errors import FedsketchError
 from fedsketch.federation.notes import Notes
+from fedsketch.privacy.filters import Release
 from fedsketch.privacy.ledger import Ledger, Receipt
 from fedsketch.privacy.plan import Plan
+from fedsketch.privacy.stages import AFTER, BEFORE, HELD_OUT
 
 _RECEIPTS = "receipts"
 
@@ -48,8 +50,11 @@ class Accounts:
     still there when a ledger is replaced.
     """
 
-    def __init__(self, path: Path, plan: Plan, held: Sequence[int], name_of: Callable[[int], str]) -> None:
-        self._plan, self._receipts = plan, Notes(_RECEIPTS)
+    def __init__(
+        self, path: Path, plan: Plan, held: Sequence[int], name_of: Callable[[int], str], split: str = ""
+    ) -> None:
+        """`split` names all that decides which units are held out, if any are."""
+        self._plan, self._receipts, self._split = plan, Notes(_RECEIPTS), split
         self._open = functools.cache(Ledger)  # a node may be built for one round, which needs few of a folder's
         if path.is_dir():
             files = ledgers_in(path)
@@ -58,11 +63,10 @@ class Accounts:
             self._paths = {client: files[name_of(client)] for client in held}
         else:
             self._paths = dict.fromkeys(held, self._open(path).path)
-        shared = (file for file, clients in Counter(self._paths.values()).items() if clients > 1)
-        if any(self._open(file).terms.unit == "client" for file in shared):
-            raise FedsketchError("a ledger whose unit is the client cannot be shared by several: give each its own")
+        for file in (file for file, clients in Counter(self._paths.values()).items() if clients > 1):
+            self._open(file).require_shareable()
 
-    def require_room(self, round: int) -> None:
+    def require_room(self, round: int, stages_begun: Collection[int] = ()) -> None:
         """Refuses a run whose remaining rounds do not fit.
 
         A sampled client needs room for one turn when the run begins. It then takes its turns while they fit. So does
@@ -73,9 +77,13 @@ class Accounts:
         rounds = int(round == 0) if plan.cohorts.partial else plan.rounds - round
         ledgers = list(map(self._open, dict.fromkeys(self._paths.values())))
         for ledger in ledgers:
-            release = ledger.release_of(plan, members, rounds)
-            if rounds > 0:
-                ledger.require_room(release)
+            stages = {when: list[Release]() for when in (BEFORE, AFTER, HELD_OUT)}
+            for index in (index for index in range(len(plan.stages)) if index not in stages_begun):
+                stages[plan.stages[index].when].append(ledger.release_of(plan.for_stage(index), members))
+            training = ledger.release_of(plan, members, rounds)
+            if releases := [*stages[BEFORE], *[training] * (rounds > 0), *stages[AFTER]]:
+                # A resumed run has credit that is not counted here, so its evaluation waits for its turn.
+                ledger.require_room(*releases, held_out=next(iter(stages[HELD_OUT]), None) if not round else None)
         if plan.cycle and round == 0 and (turns := plan.rounds // plan.cycle):
             for ledger in ledgers[:-1]:
                 with contextlib.suppress(FedsketchError):
@@ -90,11 +98,15 @@ class Accounts:
             if not receipt_of(self._paths[client]).follows(Receipt(token, int(rounds))):
                 raise another_ledger(self._paths[client])
 
-    def charge(self, clients: Sequence[int], members: int, run: str = "") -> list[int]:
-        """Those that could pay for a round. Clients hold different examples, so a ledger that they share pays once."""
-        receipts = {}
+    def charge(self, clients: Sequence[int], members: int, run: str = "", stage: int | None = None) -> list[int]:
+        """Returns the clients that could pay for a round, or a stage.
+
+        Clients hold different examples, so a ledger that they share pays once.
+        """
+        plan = self._plan if stage is None else self._plan.for_stage(stage)
+        receipts, held_out = {}, stage is not None and self._plan.stages[stage].when == HELD_OUT
         for ledger in map(self._open, {self._paths[client] for client in clients}):
-            if ledger.charge(ledger.release_of(self._plan, members), run):
+            if ledger.charge(ledger.release_of(plan, members), run, self._split, held_out):
                 receipts[ledger.path] = "{} {}".format(*ledger.receipt(run))
         paid = {client: receipts[self._paths[client]] for client in clients if self._paths[client] in receipts}
         self._receipts.write(run, paid)

@@ -23,8 +23,9 @@ from fedsketch.federation.runs import Run
 from fedsketch.federation.server import Server
 from fedsketch.federation.setup import Setup
 
-FORMAT, CHECKPOINT_FORMAT = 1, 2
+FORMAT, CHECKPOINT_FORMAT, STAGED_FORMAT = 1, 2, 2  # the last is of a journal whose plan has stages
 JOURNAL, CHECKPOINT, RUN = "journal", "checkpoint.safetensors", "run.json"
+_ROUND, _STAGE = b".", b"s"  # in the journal
 _BLANK = "0" * 64  # stands in for a checkpoint's checksum while that is computed
 
 
@@ -47,17 +48,17 @@ def write_whole(path: Path, data: bytes) -> None:
             os.close(folder)
 
 
-def _require_format(path: Path, version: object) -> None:
-    if str(version) != str(FORMAT):
-        raise FedsketchError(f"{path} is in format {version}, and this release reads format {FORMAT}")
+def _require_format(path: Path, version: object, latest: int = FORMAT) -> None:
+    if str(version) not in map(str, range(1, latest + 1)):
+        raise FedsketchError(f"{path} is in format {version}, and this release reads format {latest}")
 
 
 def read_journal(out: Path) -> tuple[bytes, int]:
     """The run's setup as a line of JSON, and how many rounds it has begun, each of which adds a byte."""
     try:
         header, newline, rounds = (out / JOURNAL).read_bytes().partition(b"\n")
-        _require_format(out / JOURNAL, json.loads(header)["format"] if newline else None)
-        return header, len(rounds)
+        _require_format(out / JOURNAL, json.loads(header)["format"] if newline else None, STAGED_FORMAT)
+        return header, len(rounds) - rounds.count(_STAGE)
     except (OSError, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
         raise unreadable_journal(out, error) from None
 
@@ -78,7 +79,7 @@ def locked(out: Path) -> Iterator[None]:
 
 
 def begin_journal(out: Path, setup: Setup, has_ledger: bool) -> None:
-    header = {"format": FORMAT, "ledger": has_ledger, **json.loads(setup.text)}
+    header = {"format": STAGED_FORMAT if setup.plan.stages else FORMAT, "ledger": has_ledger, **json.loads(setup.text)}
     write_whole(out / JOURNAL, json.dumps(header).encode() + b"\n")
 
 
@@ -86,10 +87,15 @@ def began_with_a_ledger(out: Path) -> bool:
     return bool(json.loads((out / JOURNAL).read_bytes().partition(b"\n")[0])["ledger"])
 
 
-def spend_round(out: Path) -> None:
+def stages_begun(out: Path) -> int:
+    """Stages are begun in the plan's order."""
+    return (out / JOURNAL).read_bytes().partition(b"\n")[2].count(_STAGE)
+
+
+def spend_round(out: Path, is_stage: bool = False) -> None:
     with (out / JOURNAL).open("r+b", buffering=0) as file:
         file.seek(0, os.SEEK_END)
-        file.write(b".")
+        file.write(_STAGE if is_stage else _ROUND)
         os.fsync(file.fileno())
 
 

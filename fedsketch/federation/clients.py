@@ -3,9 +3,12 @@
 import contextlib
 import dataclasses
 import functools
+import hashlib
+import logging
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -20,9 +23,19 @@ from fedsketch.federation.worker import Operator
 from fedsketch.methods import WorkerMethod, sparse
 from fedsketch.methods.base import Tensors
 from fedsketch.privacy import rules
+from fedsketch.privacy.mechanisms.base import Mechanism, Releases, Spec
 from fedsketch.privacy.redaction import redact_errors
+from fedsketch.problem.evaluation import Evaluation
 from fedsketch.problem.task import Task
 from fedsketch.sketch.quantising import quantise
+
+_MOST_SHOWN = 32  # clients of one process whose own scores are computed
+
+
+def log_own_scores(client: str, scores: dict[str, Any]) -> None:
+    figures = ", ".join(f"{name} {value:.3g}" for name, value in scores["metrics"].items()) or "no figures"
+    text = "exact figures of client %s on its %d held-out rows, which are not private and are never sent: %s"
+    logging.getLogger(__name__).warning(text, client, scores["units"], figures)
 
 
 def hello(held: range, kernels: str = "cpu", refusal: str = "") -> bytes:
@@ -33,13 +46,21 @@ def hello(held: range, kernels: str = "cpu", refusal: str = "") -> bytes:
 LOST = Message(Kind.LOST, 0, {}).encode()
 
 
+def _split(setup: Setup, task: Task, held: range) -> str:
+    """Names all that the server has chosen and that decides which of these clients' units are held out."""
+    chosen = repr((setup.text, sorted(task.files.items()), held))
+    return hashlib.sha256(chosen.encode()).hexdigest() if setup.plan.held_out else ""
+
+
 class Clients:
     """The clients that one process holds. They share a replica, whose weights follow the broadcasts alone."""
 
     _run: str  # the run's id; empty if the server sends none
     _asked: int  # the last round that was answered
-    _tag: int  # that round's
-    _taking_part: list[int]  # in that round, until its second request
+    _stages_asked: int  # a bit for each stage that was
+    _open: int  # the number of the latest round or stage, in messages
+    _tag: int  # its tag
+    _taking_part: list[int]  # in it, until its second request
     _in_step: bool  # whether the replica has had every update
     _memory: defaultdict[int, Tensors]  # what the method keeps for each client
     _secrets: dict[int, Tensors]  # each client's secrets in the round's secure sum
@@ -59,8 +80,11 @@ class Clients:
         self.setup, self.held, self._plan, self._mechanism = setup, held, setup.plan, setup.plan.mechanism
         self._beside_server = is_the_server
         with self._ledger_errors():
-            self._accounts = Accounts(ledger, setup.plan, held, task.client_name) if ledger else None
-        self._digests = DataDigests(task)
+            self._accounts = (
+                Accounts(ledger, setup.plan, held, task.client_name, _split(setup, task, held)) if ledger else None
+            )
+        self._digests, self._name_of = DataDigests(task), task.client_name
+        self.on_own_scores: Callable[[str, dict[str, Any]], None] = log_own_scores
         task = dataclasses.replace(task, client_data=self._digests.read)
         self.replica = Replica(setup, task, device)
         operator = Operator(ledger is not None, runs_the_server, microbatch)
@@ -80,6 +104,7 @@ class Clients:
             self._update(message)
         elif message.kind == Kind.ASK:
             yield from self._uploads(message)
+            self._show_own_scores(message)
         elif message.kind == Kind.REQUEST:
             yield from self._answers(message)
         elif message.kind == Kind.SECURE:
@@ -91,6 +116,16 @@ class Clients:
         else:
             raise FedsketchError(f"a client received a message of kind {message.kind.name}")
         self._keep_notes()
+
+    def _show_own_scores(self, ask: Message) -> None:
+        """The exact figures on each client's held-out units. Nothing about them, failure included, is sent."""
+        stage = self.replica.stage_of(ask)
+        evaluation = None if stage is None else self.replica.statistics[stage]
+        for client in self._taking_part[:_MOST_SHOWN] if isinstance(evaluation, Evaluation) else ():
+            with contextlib.suppress(Exception), self.worker.query.data.in_private("scoring", client):
+                assert isinstance(evaluation, Evaluation)
+                scores = evaluation.exact(self.replica.model, self.worker.query.data.held_out(client).batch)
+                self.on_own_scores(self._name_of(client), scores)
 
     def _keep_notes(self) -> None:
         """They serve --resume, so they end with the last round."""
@@ -107,12 +142,12 @@ class Clients:
     def _start(self, message: Message) -> bytes:
         if wire.unpack_bytes(message.tensors["setup"]) != self.setup.text.encode():
             raise FedsketchError("the server changed the plan during the run")
-        if self._asked < 0:
+        self.replica.restore(wire.under("replica", message.tensors))
+        if self._asked < 0 and not self._stages_asked:
             self._run = runs.id_in(message.tensors)
             with self._ledger_errors():
                 self._admit(message.round)
-        self.replica.restore(wire.under("replica", message.tensors))
-        self._in_step, self._taking_part = True, []
+        self._in_step, self._taking_part, self._secrets = True, [], {}
         return hello(self.held, self.replica.kernels)
 
     def _admit(self, round: int) -> None:
@@ -120,40 +155,63 @@ class Clients:
         if self._accounts:
             if round:
                 self._accounts.require_same_ledgers(self._run)
-            self._accounts.require_room(round)
+            self._accounts.require_room(round, self.replica.results)
         elif round:
             require_unpaid(self._run, self.held)
 
     def _update(self, message: Message) -> None:
-        self._in_step &= message.tag == self.replica.applied
+        self._in_step &= message.tag == self.replica.version
         self._taking_part, self._secrets = [], {}
         if self._in_step:
             self.replica.apply(message, self._memory.values())
 
     def _encode(self, kind: Kind, client: int, tensors: Tensors, phase: int = 0) -> bytes:
-        return Message(kind, self.replica.round, tensors, client, self._tag, phase).encode()
+        return Message(kind, self._open, tensors, client, self._tag, phase).encode()
 
     def _uploads(self, ask: Message) -> Iterator[bytes]:
+        stage, self._taking_part, self._secrets = self.replica.stage_of(ask), [], {}
+        cohort = self._enter_round(ask) if stage is None else self._enter_stage(stage, ask)
+        if cohort is None:
+            yield LOST
+            return
+        self._open, self._tag = ask.round, ask.tag
+        clients = [client for client in cohort if client in self.held]
+        if self._accounts:
+            with self._ledger_errors():
+                clients = self._accounts.charge(clients, len(cohort), self._run, stage)
+        self._taking_part, (mechanism, spec, releases) = clients, self._sum(stage, len(cohort))
+        for client, upload in zip(clients, mechanism.upload(spec, clients, releases, self._secrets), strict=True):
+            yield self._encode(wire.REPLIES[mechanism.topic], client, upload)
+
+    def _enter_round(self, ask: Message) -> Sequence[int] | None:
+        """Returns the cohort, or None if the replica is not the server's."""
         replica, plan = self.replica, self._plan
         if not self._asked < ask.round < plan.rounds:
             raise FedsketchError(f"a client answers no round twice and none beyond the plan, as {ask.round + 1} is")
-        tensors, self._taking_part, self._secrets = replica.turn_to(ask), [], {}
+        tensors = replica.turn_to(ask)
         self._in_step = self._in_step and ask.tag == replica.tag and replica.matches(tensors["course"][1:])
         if not self._in_step:
-            yield LOST
-            return
+            return None
         clip_scale, most = float(tensors["course"][0]), rules.most_clip_scale(plan)
         if not 1 / most <= clip_scale <= most:
             raise FedsketchError("the server asked for a clip norm that the plan does not allow")
-        self._asked, self._tag, replica.clip_scale = ask.round, ask.tag, clip_scale
-        cohort = plan.cohorts.known_to(tensors["cohort"].tolist() if "cohort" in tensors else None, ask.round)
-        clients = [client for client in cohort if client in self.held]
-        with self._ledger_errors():
-            self._taking_part = self._accounts.charge(clients, len(cohort), self._run) if self._accounts else clients
-        releases = functools.partial(self.worker.releases, members=len(cohort))
-        uploads = self._mechanism.upload(replica.spec(self._memory), self._taking_part, releases, self._secrets)
-        for client, upload in zip(self._taking_part, uploads, strict=True):
-            yield self._encode(wire.REPLIES[self._mechanism.topic], client, upload)
+        self._asked, replica.clip_scale = ask.round, clip_scale
+        return plan.cohorts.known_to(tensors["cohort"].tolist() if "cohort" in tensors else None, ask.round)
+
+    def _enter_stage(self, stage: int, ask: Message) -> Sequence[int] | None:
+        if self._stages_asked >> stage & 1:
+            raise FedsketchError(f"a client answers no stage twice, as {self._plan.stages[stage].name!r} would be")
+        self._in_step = self._in_step and ask.tag == self.replica.version
+        self._stages_asked |= self._in_step << stage
+        return range(self._plan.clients) if self._in_step else None
+
+    def _sum(self, stage: int | None, members: int) -> tuple[Mechanism, Spec, Releases]:
+        """What these clients' part in a round or a stage is made with."""
+        if stage is None:
+            releases = functools.partial(self.worker.releases, members=members)
+            return self._mechanism, self.replica.spec(self._memory), releases
+        releases = functools.partial(self.worker.releases_of_stage, stage)
+        return self._plan.for_stage(stage).mechanism, self.replica.spec_of_stage(stage), releases
 
     def _answers(self, request: Message) -> Iterator[bytes]:
         method, index = self.replica.method, request.tensors.get("index")
@@ -161,39 +219,49 @@ class Clients:
             raise FedsketchError("received a second request, which this method does not make")
         if index is None or not sparse.is_index(index, method.size):
             raise FedsketchError(f"received a request that does not hold ascending coordinates below {method.size}")
-        clients, self._taking_part = self._taking_part if request.round == self._asked else [], []
+        clients, self._taking_part = self._taking_part if request.round == self._asked == self._open else [], []
         for client in clients:
             exact = {"exact": method.answer(index, self._memory[client])}
             yield self._encode(Kind.ANSWER, client, quantise(exact, self.setup.upload_bits))
 
     def _next_phase(self, call: Message) -> Iterator[bytes]:
-        if call.round == self._asked == self.replica.round and call.client in self._secrets:
-            releases = functools.partial(self.worker.releases, members=len(self._plan.cohorts.members(call.round)))
-            spec, secrets = self.replica.spec(), self._secrets[call.client]
-            reply = self._mechanism.go_on(spec, call.client, call.tensors, releases, secrets)
+        if call.round == self._open and call.client in self._secrets:
+            mechanism, spec, releases = self._sum(
+                self.replica.stage_of(call), len(self._plan.cohorts.members(call.round))
+            )
+            reply = mechanism.go_on(spec, call.client, call.tensors, releases, self._secrets[call.client])
             yield self._encode(Kind.SECURE, call.client, reply, call.phase)
 
     def export(self) -> Tensors:
         """All that carries over to the next message, for engines whose processes do not."""
-        marks = torch.tensor([self._asked, self._in_step, self.replica.clip_scale], dtype=torch.float64)
+        marks = torch.tensor(
+            [self._asked, self._in_step, self.replica.clip_scale, self._stages_asked, self._open], dtype=torch.float64
+        )
         return {
             "marks": marks,
             **runs.as_tensors(self._run),
             "taking_part": torch.tensor(self._taking_part, dtype=torch.int64),
             **wire.prefixed("replica", self.replica.export()),
-            **wire.of_clients("memory", self._memory),
-            **wire.of_clients("member", self._secrets),
+            **wire.numbered("memory", self._memory),
+            **wire.numbered("member", self._secrets),
         }
 
     def restore(self, state: Tensors | None) -> None:
         """Returns to an exported state, or with None to before the start."""
         self._asked, self._in_step, self._tag, self._run = -1, False, 0, runs.id_in(state or {})
         self._taking_part, self._memory, self._secrets = [], defaultdict(dict), {}
+        self._stages_asked, self._open = 0, -1
         if state is None:
             return
         self.replica.restore(wire.under("replica", state))
-        asked, in_step, self.replica.clip_scale = state["marks"].tolist()
-        self._asked, self._in_step, self._tag = int(asked), bool(in_step), self.replica.tag
+        asked, in_step, self.replica.clip_scale, stages_asked, number = state["marks"].tolist()
+        self._asked, self._in_step, self._stages_asked, self._open = (
+            int(asked),
+            bool(in_step),
+            int(stages_asked),
+            int(number),
+        )
+        self._tag = self.replica.tag if self._open < self._plan.rounds else self.replica.version
         self._taking_part = state["taking_part"].tolist()
-        self._memory.update(wire.by_client(wire.under("memory", state, self.replica.device)))
-        self._secrets = wire.by_client(wire.under("member", state))
+        self._memory.update(wire.by_number(wire.under("memory", state, self.replica.device)))
+        self._secrets = wire.by_number(wire.under("member", state))

@@ -52,7 +52,7 @@ class AdaptiveClipping(Controller):
     def observe(self, total: Tensors, multiplier: float) -> dict[str, float]:
         replica, plan = self._replica, self._replica.setup.plan
         assert plan.clip_norm is not None
-        units, most = replica.setup.units * plan.local_steps, rules.most_clip_scale(plan)
+        units, most = replica.units * plan.local_steps, rules.most_clip_scale(plan)
         whole = 0.5 + float(total["count"]) / (2 * plan.count_share * plan.clip_norm * units)
         figures = {"clipping/norm": plan.sketch_bound / replica.clip_scale, "clipping/unclipped": whole}
         scale = replica.clip_scale * math.exp(_CLIP_RATE * min(max(whole - self._quantile, -2), 2))

@@ -54,7 +54,7 @@ def wait_until(ready: Callable[[], object], seconds: float = float("inf")) -> bo
 class _Node:
     held: range | None = None
     real: bool | None = None  # as its hello says; None if that is silent on it
-    applied: int | None = None  # the updates that it has been sent; None if it needs the weights
+    version: int | None = None  # the updates that it has been sent; None if it needs the weights
     busy: bool = False
     errors: int = 0
     refusal: str | None = None  # once set, it takes no more part
@@ -96,10 +96,10 @@ class Hub:
         held, first = next(iter(self._ready().items()))
         count_colluders(self._server, held.step, self._nodes[first].real)
 
-    def play_round(self) -> Outcome | None:
-        """None if the plan passes over the round."""
+    def play_round(self, stage: int | None = None) -> Outcome | None:
+        """Plays the next round of training, or a stage. None if the plan passes over the round."""
         server, began = self._server, time.perf_counter()
-        if not server.open_round():
+        if not (server.open_round() if stage is None else server.open_stage(stage)):
             return None
         nodes, outcome, waited = list(self._ready().values()), None, 0.0
         while outcome is None:
@@ -127,12 +127,12 @@ class Hub:
     def _send(self, id: int, calls: list[bytes]) -> None:
         """With whatever brings the node up to date."""
         server, node = self._server, self._nodes[id]
-        letter = None if node.applied is None else server.updates_since(node.applied)
+        letter = None if node.version is None else server.updates_since(node.version)
         letter = [server.start()] if letter is None else letter
         if node.held and not self._saving:
             memories = ((client, memory) for client, memory in server.memories.items() if client in node.held)
             letter += [Message(Kind.MEMORY, 0, memory, client).encode() for client, memory in memories]
-        node.applied, node.busy = server.replica.applied, True
+        node.version, node.busy = server.replica.version, True
         self._link.send(id, letter + calls)
 
     def _exchange(self, ids: Iterable[int], calls: Callable[[range], list[bytes]], repair: bool = False) -> list[int]:
@@ -146,14 +146,14 @@ class Hub:
             self._take_replies()
             for id in [id for id in repairable if not nodes[id].busy]:
                 repairable.remove(id)
-                if nodes[id].applied is None and not nodes[id].errors and nodes[id].refusal is None:
+                if nodes[id].version is None and not nodes[id].errors and nodes[id].refusal is None:
                     self._server.dropped["repaired"] += 1
                     self._send(id, calls(nodes[id].held or range(0)))
             return not any(node.busy for node in nodes.values())
 
         if not wait_until(all_in, self._timeout):
             _LOG.warning("%d node(s) did not answer in %g s", sum(n.busy for n in nodes.values()), self._timeout)
-        return [id for id, node in nodes.items() if not node.busy and node.applied is not None and node.refusal is None]
+        return [id for id, node in nodes.items() if not node.busy and node.version is not None and node.refusal is None]
 
     def _take_replies(self) -> None:
         for id, reply in self._link.poll():
@@ -163,7 +163,7 @@ class Hub:
             elif wire.kind_of(reply) == Kind.HELLO and len(reply) <= _LARGEST_HELLO:
                 self._hello(id, node, reply)
             elif wire.kind_of(reply) == Kind.LOST:
-                node.applied = None
+                node.version = None
             elif wire.kind_of(reply) == Kind.MEMORY and self._saving:
                 self._server.receive_memory(reply, node.held or range(0))
             else:
@@ -175,7 +175,7 @@ class Hub:
         node.busy, node.errors = False, 0 if error is None else node.errors + 1
         if error is not None:
             _LOG.warning("node %d failed: %s", id, _printable(error))
-            node.applied = None
+            node.version = None
             if node.held is None and node.errors >= _MOST_ERRORS:
                 node.refusal = _printable(error)
 

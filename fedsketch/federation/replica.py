@@ -39,6 +39,8 @@ class Replica:
         self.optimizer_state: Tensors = {}
         self.compression = setup.compression or 1.0
         self.clip_scale = 1.0  # the first clip norm over the present one
+        self.statistics = setup.build_statistics(task)
+        self.results: dict[int, Tensors] = {}  # of the stages that have one, by their place in the plan
         self._methods: dict[float, Method] = {}
         self.method_at(self.compression)
 
@@ -60,25 +62,57 @@ class Replica:
             self.round, method.cells, counts, setup.units, setup.members, setup.upload_bits, like, setup.text, own
         )
 
+    def spec_of_stage(self, index: int) -> Spec:
+        """In messages, stages are numbered on from the last round, whenever they are played."""
+        setup, cells, like = self.setup, self.statistics[index].cells(self.model), self.weights[:0].double()
+        return Spec(setup.plan.rounds + index, cells, 0, None, setup.members, 32, like, setup.text)
+
+    @property
+    def units(self) -> float:
+        """What sums are divided by. It is declared or noisy, and never the real number."""
+        counts = (float(result["units"]) for _, result in sorted(self.results.items()) if "units" in result)
+        return self.setup.units or next(counts, 1.0)
+
+    @property
+    def version(self) -> int:
+        """How many of the server's updates it has had."""
+        return self.applied + len(self.results)
+
     @property
     def tag(self) -> int:
         """Names the round's hash and the model that it is used on."""
-        return kernels.derive(self.method.hash_seed(self.round), self.method.cells, self.applied)
+        return kernels.derive(self.method.hash_seed(self.round), self.method.cells, self.version)
 
     # The messages that keep replicas in step
 
     def _chosen_compression(self) -> Tensors:
         return {} if self.setup.compression else {"compression": torch.tensor([self.compression], dtype=torch.float64)}
 
-    def ask(self) -> wire.Message:
-        """Server: the call for this round's uploads."""
+    def ask(self, stage: int | None = None) -> wire.Message:
+        """Server: the call for the uploads of this round, or of a stage."""
+        if stage is not None:
+            return wire.Message(wire.Kind.ASK, self.setup.plan.rounds + stage, {}, tag=self.version)
         config = torch.cat([torch.tensor([self.clip_scale], dtype=torch.float64), self.fingerprint()])
         return wire.Message(wire.Kind.ASK, self.round, {"course": config, **self._chosen_compression()}, tag=self.tag)
 
     def update(self, broadcast: Tensors) -> wire.Message:
         """Server: the message that ends this round."""
         tensors = quantise(broadcast, self.setup.broadcast_bits) | self._chosen_compression()
-        return wire.Message(wire.Kind.UPDATE, self.round, tensors, tag=self.applied)
+        return wire.Message(wire.Kind.UPDATE, self.round, tensors, tag=self.version)
+
+    def result(self, stage: int, result: Tensors) -> wire.Message:
+        """Server: the message that ends a stage."""
+        return wire.Message(wire.Kind.UPDATE, self.setup.plan.rounds + stage, result, tag=self.version)
+
+    def stage_of(self, message: wire.Message) -> int | None:
+        """None if the message is about a round of training, or about nothing in the plan."""
+        index = message.round - self.setup.plan.rounds
+        return index if 0 <= index < len(self.statistics) else None
+
+    def _take_result(self, stage: int, result: Tensors) -> None:
+        self.results[stage] = {name: x.to(self.device) for name, x in result.items()}
+        with torch.no_grad():
+            self.statistics[stage].apply(self.model, self.results[stage])
 
     def turn_to(self, message: wire.Message) -> Tensors:
         """Takes the message's round and compression, and returns the rest of it."""
@@ -87,6 +121,8 @@ class Replica:
         return rest
 
     def apply(self, update: wire.Message, memories: Iterable[Tensors] = ()) -> None:
+        if (stage := self.stage_of(update)) is not None:
+            return self._take_result(stage, update.tensors)
         broadcast, setup, method = dequantise(self.turn_to(update)), self.setup, self.method
         if isinstance(method, WorkerMethod):
             for memory in memories:
@@ -108,7 +144,7 @@ class Replica:
     def export(self) -> Tensors:
         progress = torch.tensor([self.round, self.applied, self.compression], dtype=torch.float64)
         states = wire.prefixed("state", self.state) | wire.prefixed("optimizer", self.optimizer_state)
-        return {"weights": self.weights, "progress": progress, **states}
+        return {"weights": self.weights, "progress": progress, **states, **wire.numbered("stage", self.results)}
 
     def restore(self, tensors: Tensors) -> None:
         if tensors["weights"].shape != self.weights.shape:
@@ -117,3 +153,6 @@ class Replica:
         round, applied, self.compression = tensors["progress"].tolist()
         self.round, self.applied = int(round), int(applied)
         self.state, self.optimizer_state = (wire.under(part, tensors, self.device) for part in ("state", "optimizer"))
+        self.results = {}
+        for stage, result in sorted(wire.by_number(wire.under("stage", tensors)).items()):
+            self._take_result(stage, result)

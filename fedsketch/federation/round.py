@@ -45,7 +45,7 @@ def play_round(
     total = yield from mechanism.aggregate(spec, cohort)
 
     def mean_of(values: Tensor) -> Tensor:
-        return (values / spec.units).to(replica.weights.dtype)
+        return (values / replica.units).to(replica.weights.dtype)
 
     def exact_mean(index: Tensor) -> "Steps[Tensor]":
         return mean_of((yield from mechanism.aggregate_answers(spec, total, len(cohort), index)))
@@ -58,6 +58,15 @@ def play_round(
         raise Diverged(f"training diverged in round {round + 1}")
     figures = {name: x for each in controllers for name, x in each.observe(total.parts, total.multiplier).items()}
     return Outcome(total, encoded, figures)
+
+
+def play_stage(replica: "Replica", index: int) -> "Steps[Outcome]":
+    """The same private sum, with a statistic for its query. All clients take part."""
+    plan, statistic = replica.setup.plan.for_stage(index), replica.statistics[index]
+    total = yield from plan.mechanism.aggregate(replica.spec_of_stage(index), plan.cohorts.members(0))
+    update = replica.result(index, statistic.finish(replica.model, total.parts["table"], total.multiplier))
+    replica.apply(update)
+    return Outcome(total, update.encode())
 
 
 def finish(

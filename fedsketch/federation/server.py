@@ -9,7 +9,7 @@ import torch
 from fedsketch.errors import Abandoned, FedsketchError
 from fedsketch.federation import runs, wire
 from fedsketch.federation.replica import Replica
-from fedsketch.federation.round import Outcome, play_round
+from fedsketch.federation.round import Outcome, play_round, play_stage
 from fedsketch.federation.setup import Setup
 from fedsketch.federation.wire import Kind, Message
 from fedsketch.methods.base import Tensors
@@ -28,6 +28,7 @@ class _Round:
     steps: Steps[Outcome]
     exchange: Exchange
     ask: Message | None  # the call of the first exchange, while that lasts
+    number: int  # in messages
     tag: int
     reply_size: int = 0  # in this exchange
     upload: float = 0
@@ -62,9 +63,9 @@ class Server:
         tensors |= wire.prefixed("replica", self.replica.export())
         return Message(Kind.START, self.replica.round, tensors).encode()
 
-    def updates_since(self, applied: int) -> list[bytes] | None:
+    def updates_since(self, version: int) -> list[bytes] | None:
         """None if `start` is the shorter way to catch up."""
-        missed = self.replica.applied - applied
+        missed = self.replica.version - version
         return list(self._updates)[len(self._updates) - missed :] if missed <= len(self._updates) else None
 
     def open_round(self) -> bool:
@@ -72,12 +73,17 @@ class Server:
         replica, plan = self.replica, self.setup.plan
         if replica.round >= plan.rounds:
             raise FedsketchError(f"the plan covers {plan.rounds} rounds, and they are over")
-        steps = play_round(replica, self._mechanism, self._state, self.controllers)
         try:
-            self._round = _Round(steps, next(steps), replica.ask(), replica.tag)
+            return self._open(play_round(replica, self._mechanism, self._state, self.controllers), replica.ask())
         except Abandoned:
             replica.round += 1
             return False
+
+    def open_stage(self, index: int) -> bool:
+        return self._open(play_stage(self.replica, index), self.replica.ask(index))
+
+    def _open(self, steps: Steps[Outcome], ask: Message) -> bool:
+        self._round = _Round(steps, next(steps), ask, ask.round, ask.tag)
         self._meter(self._round)
         return True
 
@@ -92,7 +98,7 @@ class Server:
         ask, exchange = self._round.ask, self._round.exchange
         if ask is None:
             kind, requests = wire.CALLS[exchange.topic], exchange.requests(held).items()
-            return [Message(kind, self.replica.round, x, client, 0, exchange.phase).encode() for client, x in requests]
+            return [Message(kind, self._round.number, x, client, 0, exchange.phase).encode() for client, x in requests]
         if self.setup.plan.cohorts.secret:
             own = torch.tensor([client for client in exchange.members if client in held], dtype=torch.int64)
             ask = replace(ask, tensors=ask.tensors | {"cohort": own})
@@ -120,7 +126,7 @@ class Server:
             reply = wire.decode(data, self.replica.device)
             if (reply.kind, reply.round, reply.phase) != (
                 wire.REPLIES[exchange.topic],
-                self.replica.round,
+                round.number,
                 exchange.phase,
             ):
                 return "stale"
@@ -157,7 +163,7 @@ class Server:
             self._meter(round)
             return None
         except Abandoned as reason:
-            self.replica.round += 1
+            self.replica.round += round.number == self.replica.round < self.setup.plan.rounds
             outcome = Outcome(abandoned=str(reason))
         except StopIteration as end:
             outcome = end.value
@@ -191,11 +197,11 @@ class Server:
         steering = {name: x for controller in self.controllers for name, x in controller.export().items()}
         parts = {"replica": self.replica.export(), "method": self._state, "steering": steering}
         tensors = {key: x for part, state in parts.items() for key, x in wire.prefixed(part, state).items()}
-        return tensors | wire.of_clients("memory", self.memories)
+        return tensors | wire.numbered("memory", self.memories)
 
     def restore(self, tensors: Tensors) -> None:
         self.replica.restore(wire.under("replica", tensors))
         for controller in self.controllers:
             controller.restore(wire.under("steering", tensors))
         self._state = wire.under("method", tensors, self.replica.device)
-        self.memories = wire.by_client(wire.under("memory", tensors))
+        self.memories = wire.by_number(wire.under("memory", tensors))

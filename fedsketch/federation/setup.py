@@ -9,6 +9,7 @@ from torch import nn
 from fedsketch.methods import Method
 from fedsketch.optim import Optimizer
 from fedsketch.privacy.plan import Plan
+from fedsketch.problem.statistic import Statistic
 from fedsketch.problem.task import Task
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 class Setup:
     text: str  # the settings and the plan as JSON, from which a node builds the same parts
     plan: Plan
-    units: int  # expected in a step. Sums are divided by this, which is public, and never by the real number
+    units: float | None  # expected in a step, if their number is declared. Otherwise the first stage counts them
     members: int  # expected in a cohort
     upload_bits: int
     broadcast_bits: int
@@ -32,6 +33,7 @@ class Setup:
     weight_decay: float
     build_method: Callable[[nn.Module, float], Method]  # for a model, at a compression
     build_worker: Callable[["Replica", Task, Sequence[int], "Operator"], "Worker"]  # for some clients
+    build_statistics: Callable[[Task], Sequence[Statistic]]  # one for each of the plan's stages
     build_controllers: Callable[["Replica"], list["Controller"]]
 
     def among(self, nodes: int | None, exposed_to: int | None = None) -> "Setup":

@@ -117,8 +117,8 @@ def under(prefix: object, tensors: Mapping[str, Tensor], device: torch.device | 
     return {name.partition(".")[2]: x.to(device) for name, x in tensors.items() if name.startswith(f"{prefix}.")}
 
 
-def by_client(tensors: Mapping[str, Tensor]) -> dict[int, dict[str, Tensor]]:
-    """Groups tensors whose prefixes are clients."""
+def by_number(tensors: Mapping[str, Tensor]) -> dict[int, dict[str, Tensor]]:
+    """Groups tensors whose prefixes are numbers, such as clients'."""
     groups: dict[int, dict[str, Tensor]] = {}
     for key, x in tensors.items():
         client, _, name = key.partition(".")
@@ -126,5 +126,5 @@ def by_client(tensors: Mapping[str, Tensor]) -> dict[int, dict[str, Tensor]]:
     return groups
 
 
-def of_clients(prefix: str, groups: Mapping[int, Mapping[str, Tensor]]) -> dict[str, Tensor]:
+def numbered(prefix: str, groups: Mapping[int, Mapping[str, Tensor]]) -> dict[str, Tensor]:
     return {f"{prefix}.{client}.{name}": x for client, group in groups.items() for name, x in group.items()}

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from fedsketch.federation.replica import Replica
 from fedsketch.kernels.reference import wide
+from fedsketch.privacy.stages import HELD_OUT
+from fedsketch.queries import statistics
 from fedsketch.queries.base import Query, Step
 
 
@@ -27,6 +29,14 @@ class Worker:
     def releases(self, clients: Sequence[int], members: int) -> Iterator[Tensor]:
         """What each client gives the mechanism in the replica's round, in a cohort of `members`."""
         return self._step(clients, self._replica.round, members)
+
+    def releases_of_stage(self, index: int, clients: Sequence[int]) -> Iterator[Tensor]:
+        replica, plan = self._replica, self._replica.setup.plan
+        mechanism, held_out = plan.for_stage(index).mechanism, plan.stages[index].when == HELD_OUT
+        sums = statistics.bounded_sums(replica.statistics[index], replica.model, self.query.data, clients, held_out)
+        for client, bounded in zip(clients, sums, strict=True):
+            self.before_noise(bounded.values)
+            yield mechanism.add_local_noise(bounded, client, -1 - index, plan.clients)
 
     def _step(self, clients: Sequence[int], number: int, members: int) -> Iterator[Tensor]:
         replica, method = self._replica, self._replica.method
@@ -57,7 +67,7 @@ class SteppingWorker(Worker):
             for number in range(replica.round * steps, (replica.round + 1) * steps):
                 if total is not None:
                     move = replica.method.unsketch(total, replica.round)
-                    replica.weights.copy_(first).sub_(move, alpha=lr * setup.plan.clients / setup.units)
+                    replica.weights.copy_(first).sub_(move, alpha=lr * setup.plan.clients / replica.units)
                 sketch = next(self._step([client], number, members)).to(wide(first[:0]).dtype)
                 total = sketch if total is None else sketch.add(total, alpha=1 - lr * self._proximal)
         finally:

@@ -3,7 +3,6 @@
 Every worker would clear the same coordinates, so the server keeps the sum of their memories, after its noise.
 """
 
-
 from fedsketch.methods import sparse
 from fedsketch.methods.base import Tensors, reads
 from fedsketch.methods.error_feedback import ErrorFeedback

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 from dp_accounting.pld import privacy_loss_distribution
@@ -9,11 +10,12 @@ from scipy.optimize import brentq
 from scipy.stats import binom
 
 from fedsketch.errors import FedsketchError
-from fedsketch.privacy.gaussian import gaussian_delta
+from fedsketch.privacy.gaussian import gaussian_delta, gaussian_epsilon
 
 LEAST_MULTIPLIER, MOST_MULTIPLIER = 0.1, 1000.0
 LEAST_DELTA = 1e-10
 MOST_EPSILON = 500.0  # the accountant overflows not far above this, and such an epsilon protects nobody
+_MOST_MU = 25.0  # its epsilon is near that limit
 # Rounding in the accountant's FFT errs in delta by about 2^-55 a round. Sixteen times that is set aside.
 _ROUNDING = 2.0**-51
 _SLACK = 1e-7  # of delta and of epsilon, for the rounding of a closed form and of its root
@@ -87,11 +89,35 @@ def epsilon_if_turns_are_seen(multiplier: float, rate: float, rounds: int, delta
     return float(brentq(excess, 0, MOST_EPSILON, xtol=_SLACK / 10)) + _SLACK
 
 
+@functools.lru_cache(maxsize=256)
+def epsilon_with_gaussians(mu: float, multiplier: float, rate: float, rounds: int, delta: float) -> float:
+    """The same as `epsilon`, together with unsampled releases that compose to `mu` (privacy/gaussian.py)."""
+    if not mu:
+        return epsilon(multiplier, rate, rounds, delta)
+    if (worst := math.hypot(mu, math.sqrt(rounds) / multiplier) if rate == 1 or not rounds else mu) > _MOST_MU:
+        return math.inf
+    if rate == 1 or not rounds:
+        bound = gaussian_epsilon(worst, delta) + _SLACK
+    else:
+        interval = max(_interval(multiplier, rate, rounds), _interval(1 / mu, 1, 1) / 25)
+        with np.errstate(over="ignore", divide="ignore"):
+            composed = (
+                _one_round(multiplier, rate, interval).self_compose(rounds).compose(_one_round(1 / mu, 1, interval))
+            )
+            bound = float(composed.get_epsilon_for_delta(_usable(delta, rounds + 1)))
+    return bound if bound <= MOST_EPSILON else math.inf
+
+
 def calibrate(target: float, rate: float, rounds: int, delta: float) -> float:
+    """The least noise multiplier for rounds of the sampled mechanism alone."""
+    return least_multiplier(target, lambda multiplier: epsilon(multiplier, rate, rounds, delta), rounds)
+
+
+def least_multiplier(target: float, epsilon_at: Callable[[float], float], rounds: int) -> float:
     """The least noise multiplier, to 0.05%, whose epsilon is at most `target`."""
 
     def excess(multiplier: float) -> float:
-        return min(epsilon(multiplier, rate, rounds, delta), MOST_EPSILON) - target
+        return min(epsilon_at(multiplier), MOST_EPSILON) - target
 
     low = high = 2.0
     while excess(high) > 0:

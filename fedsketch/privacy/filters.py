@@ -57,6 +57,10 @@ class RenyiFilter:
         """The limit that they would just fit."""
         return self._cost(releases) + renyi_conversion(self.order, self.delta)
 
+    def worth(self, releases: Sequence[Release]) -> float:
+        """The squared mu of an unsampled release that would take as much of the budget."""
+        return 2 * self._cost(releases) / self.order
+
     def _cost(self, releases: Sequence[Release]) -> float:
         return math.fsum(release.cost(self.order) for release in releases)
 
@@ -77,6 +81,9 @@ class GaussianFilter:
     def epsilon_of(self, releases: Sequence[Release]) -> float:
         mu = self._mu(releases)
         return gaussian_epsilon(mu, self.delta) if mu < math.inf else mu
+
+    def worth(self, releases: Sequence[Release]) -> float:
+        return self._mu(releases) ** 2
 
     def _mu(self, releases: Sequence[Release]) -> float:
         if any(release.rate < 1 for release in releases):

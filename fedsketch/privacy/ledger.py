@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import secrets
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
@@ -29,6 +29,10 @@ _FORMAT_1 = """
 CREATE TABLE terms (epsilon REAL, delta REAL, unit TEXT, trust TEXT, renyi_order INTEGER);
 CREATE TABLE releases (multiplier REAL, rate REAL, steps INTEGER, last TEXT, PRIMARY KEY (multiplier, rate));
 """
+_CREDITS = """
+CREATE TABLE IF NOT EXISTS credits (
+    split TEXT, multiplier REAL, rate REAL, steps INTEGER, PRIMARY KEY (split, multiplier, rate)
+)"""
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,20 @@ def _releases(db: sqlite3.Connection) -> list[Release]:
     return [Release(*row) for row in db.execute("SELECT multiplier, rate, steps FROM releases ORDER BY last")]
 
 
+def _credit(db: sqlite3.Connection, split: str) -> list[Release]:
+    db.execute(_CREDITS)
+    return [
+        Release(*row) for row in db.execute("SELECT multiplier, rate, steps FROM credits WHERE split = ?", (split,))
+    ]
+
+
+def _excess(release: Release, credit: Sequence[Release], filters: Sequence[Filter]) -> list[Release]:
+    """The least unsampled release that, with the credit, costs as much as the unsampled `release` in every filter."""
+    assert release.rate == 1
+    missing = release.steps / release.multiplier**2 - min(each.worth(credit) for each in filters)
+    return [Release(missing**-0.5, 1.0, 1)] if missing > 0 else []
+
+
 class Ledger:
     """Only `charge` writes to the file, and brings one in format 1 up to date."""
 
@@ -143,12 +161,19 @@ class Ledger:
         if plan.noise is None or plan.repeatable_seed is not None:
             raise FedsketchError("a client with a ledger takes part only in private runs with secret noise")
         multiplier = plan.mechanism.multiplier_for_ledger(terms.trust, members)
-        if (plan.unit, terms.unit) == ("example", "client"):
-            raise FedsketchError("this client's ledger protects the client as a whole: use --unit client")
-        if plan.unit == "example":
-            return Release(multiplier, plan.sample_rate, rounds * plan.local_steps)
-        # One example can turn a client's clipped table into any other, which is twice the bound away.
-        return Release(multiplier / 2 if terms.unit == "example" else multiplier, 1.0, rounds)
+        units = list(UNITS)  # each holds those before it
+        if units.index(plan.unit) < units.index(terms.unit):
+            raise FedsketchError(f"this client's ledger protects the {terms.unit} as a whole: use --unit {terms.unit}")
+        if plan.unit != terms.unit:
+            # A part of a unit can turn its clipped sketch into any other, which is twice the bound away.
+            return Release(multiplier / 2, 1.0, rounds * plan.local_steps)
+        return Release(multiplier, plan.sample_rate if plan.protected.within_client else 1.0, rounds * plan.local_steps)
+
+    def require_shareable(self) -> None:
+        """A ledger that several clients share pays once for a round, which is true only if no unit is on two."""
+        if self.terms.unit != "example":
+            unit = self.terms.unit
+            raise FedsketchError(f"a ledger whose unit is the {unit} cannot be shared by several: give each its own")
 
     def _chosen(self, db: sqlite3.Connection) -> _Choice | None:
         """None while the choice waits for the first release."""
@@ -164,9 +189,11 @@ class Ledger:
         share = _GAUSSIAN_SHARE if new.rate == 1 and _format(db) > 1 else 0.0
         return self._chosen(db) or _choose(self.terms, new, share)
 
-    def require_room(self, release: Release) -> None:
+    def require_room(self, *releases: Release, held_out: Release | None = None) -> None:
+        """Refuses `releases`, in this order, and then one on the units that they leave out, unless all would fit."""
         with self._transaction() as db:
-            filters, history = self._choice_with(db, release).filters(self.terms), [*_releases(db), release]
+            filters, history = self._choice_with(db, releases[0]).filters(self.terms), [*_releases(db), *releases]
+        history += _excess(held_out, releases, filters) if held_out else []
         if not any(each.spent(history) <= 1 for each in filters):
             epsilon = min(each.epsilon_of(history) for each in filters)
             raise FedsketchError(
@@ -174,24 +201,39 @@ class Ledger:
                 f"{self.terms.epsilon:g}: ask for a smaller epsilon"
             )
 
-    def charge(self, release: Release, run: str = "") -> bool:
-        """Records a round of `run` before it is released. If it would pass the limit, writes nothing and is False."""
+    def charge(self, release: Release, run: str = "", split: str = "", held_out: bool = False) -> bool:
+        """Records a round of `run` before it is released. If it would pass the limit, writes nothing and is False.
+
+        `split` names a way to hold units out. What is charged under that name did not read them, so it is a credit
+        towards one release that reads only the `held_out`, which is charged for the rest of its cost.
+        """
         with self._transaction() as db:
-            choice, history = self._choice_with(db, release), [*_releases(db), release]
-            if not any(each.spent(history) <= 1 for each in choice.filters(self.terms)):
+            choice, credit = self._choice_with(db, release), _credit(db, split) if held_out else []
+            filters = choice.filters(self.terms)
+            due = _excess(release, credit, filters) if held_out else [release]
+            if not any(each.spent([*_releases(db), *due]) <= 1 for each in filters):
                 return False
             if _format(db) == 1:
                 _upgrade(db)
             db.execute("UPDATE terms SET gaussian_share = ?, renyi_order = ?", choice)
-            db.execute(
+            db.executemany(
                 "INSERT INTO releases VALUES (?, ?, ?, datetime('now')) "
                 "ON CONFLICT (multiplier, rate) DO UPDATE SET steps = steps + excluded.steps, last = excluded.last",
-                (release.multiplier, release.rate, release.steps),
+                map(dataclasses.astuple, due),
             )
             db.execute(
                 "INSERT INTO receipts VALUES (?, ?, 1) ON CONFLICT (run) DO UPDATE SET rounds = rounds + 1",
                 (run, secrets.token_hex(8)),
             )
+            if held_out:
+                db.execute("DELETE FROM credits WHERE split = ?", (split,))
+            elif split:
+                db.execute(_CREDITS)
+                db.execute(
+                    "INSERT INTO credits VALUES (?, ?, ?, ?) "
+                    "ON CONFLICT (split, multiplier, rate) DO UPDATE SET steps = steps + excluded.steps",
+                    (split, *dataclasses.astuple(release)),
+                )
         return True
 
     def receipt(self, run: str) -> Receipt:

@@ -4,17 +4,18 @@ Claim: if each unit moves the sum of the sketches by at most `clip_norm`, the no
 (epsilon, delta)-DP for adding or removing one unit. In each step a unit lives on one client and joins independently
 at `sample_rate`, so a step is the Poisson-sampled Gaussian mechanism, and all that follows it is post-processing.
 Where the sample is no secret, it is the plain Gaussian mechanism, in the steps that the unit joins. docs/privacy.md
-has the proofs, and tests/privacy/test_privacy.py measures each premise.
+has the proofs, also for further stages, and tests/privacy/test_privacy.py measures each premise.
 """
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from fedsketch.privacy import accounting, rules
 from fedsketch.privacy.cohorts import Cohorts, PublicSample, SecretSample, Turns
 from fedsketch.privacy.mechanisms import MECHANISMS, Mechanism
 from fedsketch.privacy.randomness import Source
+from fedsketch.privacy.stages import AFTER, BEFORE, HELD_OUT, Stage
 from fedsketch.privacy.units import UNITS, Unit
 
 
@@ -37,6 +38,9 @@ class Plan:
     cycle: int | None = None  # if clients take turns: each joins one round in this many, and none is sampled
     bands: int = 1  # the rounds of a cycle over which server noise is correlated
     counts_nodes: bool = False  # whether real nodes sized their shares for colluding nodes from the first round on
+    stages: tuple[Stage, ...] = ()  # besides the training
+    held_out: float = 0.0  # the share of the units that only the last stage reads
+    sites_per_unit: int = 1  # the most clients that hold a part of one unit, each of which clips its own
     # Each process finds these two out for itself. They are neither sent nor stored.
     nodes: int | None = None  # the real nodes that the shares are sized for; None in a simulation
     exposed_to: int | None = None  # real nodes that may have drawn shares which were sized for colluding clients
@@ -45,9 +49,22 @@ class Plan:
         rules.require_in_range(self)
 
     def as_stored(self) -> dict[str, Any]:
-        """What `Plan(**...)` reads back."""
-        left_out = ("nodes", "exposed_to") if self.counts_nodes else ("nodes", "exposed_to", "counts_nodes")
+        """Fields that release 0.1.0 did not have are left out where they have their defaults."""
+        later = ("counts_nodes", "stages", "held_out", "sites_per_unit")
+        left_out = ("nodes", "exposed_to", *(name for name in later if getattr(self, name) == getattr(Plan, name)))
         return {name: value for name, value in asdict(self).items() if name not in left_out}
+
+    @classmethod
+    def from_stored(cls, fields: dict[str, Any]) -> "Plan":
+        """On the nodes, nobody's word is taken."""
+        stages = tuple(Stage(**stage) for stage in fields.get("stages", ()))
+        fields = fields | {"stages": stages, "nodes": None, "exposed_to": None}
+        return cls(**fields)
+
+    def for_stage(self, index: int) -> "Plan":
+        """A stage is a plan of one round, in which every unit adds a vector of norm 1 at most."""
+        one_sum = {"rounds": 1, "local_steps": 1, "sample_rate": 1.0, "clip_norm": 1.0, "count_share": 0.0}
+        return replace(self, **one_sum, noise_multiplier=self.stages[index].noise_multiplier, stages=())  # type: ignore[arg-type]
 
     # Its parts
 
@@ -101,11 +118,38 @@ class Plan:
         amplifies = self.protected.within_client or self.cohorts.secret
         return self.sample_rate if amplifies else 1.0, self.cohorts.most_turns(rounds) * self.local_steps
 
-    def epsilon_with(self, share: float, rounds: int | None = None) -> float:
-        """Against an observer to whom only `share` of the noise's deviation is unknown."""
-        if (multiplier := share * self.noise_multiplier) < accounting.LEAST_MULTIPLIER:
+    def _mu(self, *when: str) -> float:
+        """Of those stages together, for a unit on one client (privacy/gaussian.py)."""
+        return math.sqrt(sum(stage.noise_multiplier**-2 for stage in self.stages if stage.when in when))
+
+    def epsilon_of_training(self, share: float, rounds: int) -> float:
+        """For a unit that is trained on, if only `share` of the noise's deviation is unknown to the observer.
+
+        The parts of a unit that lies on several clients are bounded as if all were sampled whenever one is. If their
+        ids differ, some may be held out and the others not, so every such split is tried.
+        """
+        if share * self.noise_multiplier < accounting.LEAST_MULTIPLIER:
             return math.inf
-        return accounting.epsilon(multiplier, *self.event(self.rounds if rounds is None else rounds), self.delta)
+        (rate, steps), reach, ended = self.event(rounds), self.mechanism.reach, rounds == self.rounds
+        trained, held_out = self._mu(BEFORE, *[AFTER] * ended) / share, self._mu(HELD_OUT) * ended / share
+        return max(
+            accounting.epsilon_with_gaussians(
+                math.hypot(reach(sites) * trained, reach(self.sites_per_unit - sites) * held_out),
+                share * self.noise_multiplier / reach(sites),
+                rate if sites == 1 else 1 - (1 - rate) ** sites,
+                steps,
+                self.delta,
+            )
+            for sites in range(1 if held_out else self.sites_per_unit, self.sites_per_unit + 1)
+        )
+
+    def epsilon_with(self, share: float, rounds: int | None = None) -> float:
+        """For any unit. The stages after the training count only once all its rounds are done."""
+        rounds = self.rounds if rounds is None else rounds
+        held_out = self._mu(HELD_OUT) * (rounds == self.rounds) * self.mechanism.reach(self.sites_per_unit) / share
+        return max(
+            self.epsilon_of_training(share, rounds), accounting.epsilon_with_gaussians(held_out, 1, 1, 0, self.delta)
+        )
 
     def epsilon(self, rounds: int | None = None) -> float | None:
         """Against whoever sees the model or the broadcasts, after `rounds` rounds. None without noise."""

@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING
 from fedsketch.errors import FedsketchError
 from fedsketch.privacy import accounting
 from fedsketch.privacy.correlated import MOST_BANDS
+from fedsketch.privacy.stages import AFTER, BEFORE, HELD_OUT
 
 if TYPE_CHECKING:
     from fedsketch.privacy.plan import Plan
 
 LEAST_CLIP_NORM = 1e-6  # far above the values whose squares are lost in float32
+_MOST_STAGES, MOST_SITES_PER_UNIT = 32, 100
 _MOST_CLIP_SCALE = 1e8  # by which the adaptive clip norm may move either way
 
 
@@ -21,7 +23,7 @@ def quorum_of(members: int, share: float) -> int:
 
 def require_in_range(plan: "Plan") -> None:
     """Refuses numbers that the proofs or the accountant do not cover."""
-    if not 0 < plan.sample_rate <= 1 or plan.rounds < 1:
+    if not 0 < plan.sample_rate <= 1 or plan.rounds < (not plan.stages):
         raise FedsketchError(f"cannot run {plan.rounds} rounds at a sample rate of {plan.sample_rate}")
     if plan.local_steps < 1 or (plan.local_steps > 1 and not plan.protected.within_client):
         raise FedsketchError(f"a round cannot make {plan.local_steps} releases for each {plan.unit}")
@@ -31,6 +33,7 @@ def require_in_range(plan: "Plan") -> None:
         raise FedsketchError(f"{plan.clients} clients cannot take turns over {plan.cycle} rounds")
     if not 1 <= plan.bands <= (min(plan.cycle or 1, MOST_BANDS) if plan.mechanism.trusts_server else 1):
         raise FedsketchError(f"bands needs server noise, and is at most {MOST_BANDS} and the rounds of a cycle")
+    _require_sound_stages(plan)
     if plan.noise is None:
         return
     if plan.local_steps > 1 and not plan.mechanism.is_whole_on_client:
@@ -46,6 +49,25 @@ def require_in_range(plan: "Plan") -> None:
         raise FedsketchError(f"delta must be at least {accounting.LEAST_DELTA:g} and below 1, not {plan.delta:g}")
 
 
+def _require_sound_stages(plan: "Plan") -> None:
+    if (plan.stages or plan.held_out) and not plan.protected.within_client:
+        raise FedsketchError(
+            f"statistics and held-out units need the example or the person as the unit, not the {plan.unit}"
+        )
+    if not 0 <= plan.held_out < 1 or len(plan.stages) > _MOST_STAGES:
+        raise FedsketchError("the held-out share or the number of stages is out of range")
+    if not 1 <= plan.sites_per_unit <= (MOST_SITES_PER_UNIT if plan.protected.has_ids else 1):
+        raise FedsketchError(f"one {plan.unit} cannot lie on {plan.sites_per_unit} clients")
+    for stage in plan.stages:
+        if stage.when not in (BEFORE, AFTER, HELD_OUT):
+            raise FedsketchError(f"there is no stage {stage.when!r} the training")
+        if plan.noise and not accounting.LEAST_MULTIPLIER <= stage.noise_multiplier <= accounting.MOST_MULTIPLIER:
+            raise FedsketchError(
+                f"stage {stage.name!r} would need a noise multiplier of {stage.noise_multiplier:.3g}, outside "
+                f"{accounting.LEAST_MULTIPLIER:g} to {accounting.MOST_MULTIPLIER:g}: choose a less extreme epsilon"
+            )
+
+
 def require_whole_noise_first(plan: "Plan", method: str) -> None:
     """For a method that computes on a client's sum before it is uploaded.
 
@@ -59,10 +81,12 @@ def require_whole_noise_first(plan: "Plan", method: str) -> None:
         )
 
 
-def require_sound_messages(plan: "Plan", bits: int, sizes_change: bool) -> None:
+def require_sound_messages(plan: "Plan", bits: int, sizes_change: bool, units: float | None) -> None:
     """Refuses a form of messages that would undo what the plan counts on."""
     if plan.bands > 1 and sizes_change:
         raise FedsketchError("correlated noise needs tables of one size: give a compression, or --bands 1")
+    if plan.mechanism.trusts_server and bits != 32 and units is None:
+        raise FedsketchError("rounding before the server's noise needs a declared number of examples: use --bits 32")
     if plan.cohorts.secret and bits != 32:
         raise FedsketchError("each member's rounding would show the size of a secret cohort: use --bits 32")
 

@@ -1,6 +1,7 @@
 """Reads torch and Hugging Face data sets into batches, one client at a time."""
 
 import contextlib
+import random
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextvars import ContextVar
 from typing import Any
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 
 from fedsketch.clipping.batches import Batch, take
 from fedsketch.errors import FedsketchError
+from fedsketch.privacy.stages import row_ids
 
 _TARGETS = ("label", "labels", "target")
 _ONE_TYPE = ContextVar("one_type", default=False)
@@ -94,6 +96,22 @@ def read(dataset: Any, who: str) -> Batch | None:
     return tuple(_stacked(values, f"field {i} of {who}") for i, values in enumerate(zip(*items, strict=True)))
 
 
+class _Seeded:
+    """Reads each item from the same state of the global generators. The caller puts their states back."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        torch.default_generator.manual_seed(0)
+        np.random.seed(0)
+        random.seed(0)
+        return self._dataset[index]
+
+
 class ClientDatasets:
     """Keeps no examples. A sequence or a mapping that makes its data sets on demand stays lazy."""
 
@@ -105,27 +123,38 @@ class ClientDatasets:
             )
         self._datasets: Any = datasets
         # Sorted, so that processes that list the clients in different orders still number them alike.
-        self._keys: Sequence[Any] = sorted(datasets, key=str) if isinstance(datasets, Mapping) else range(len(datasets))
+        self.keys: Sequence[Any] = sorted(datasets, key=str) if isinstance(datasets, Mapping) else range(len(datasets))
         self._nothing = None if sample is None else take(sample, [])
 
     def __len__(self) -> int:
-        return len(self._keys)
+        return len(self.keys)
 
     def name(self, client: int) -> str:
         """A position says nothing of whose examples these are, so unnamed clients share a name."""
-        return "unnamed" if isinstance(self._keys, range) else str(self._keys[client])
+        return "unnamed" if isinstance(self.keys, range) else str(self.keys[client])
 
-    def examples(self) -> int:
-        return sum(_length(self._datasets[key], f"client {key}") for key in self._keys)
+    def count(self) -> int:
+        return sum(map(self.size, range(len(self))))
+
+    def size(self, client: int) -> int:
+        return _length(self._datasets[self.keys[client]], f"client {self.keys[client]}")
+
+    def row_ids(self, client: int) -> Tensor:
+        """A hash of each example as it is under fixed seeds, so that random augmentation does not change its id."""
+        dataset = self._datasets[self.keys[client]]
+        if tensors := _whole_tensors(dataset):
+            return row_ids(tensors)
+        batch = read(_Seeded(dataset), f"client {self.keys[client]}")
+        return torch.zeros(0, dtype=torch.int64) if batch is None else row_ids(batch)
 
     def data(self, client: int) -> Batch:
-        batch = self._read(self._keys[client])
+        batch = self._read(self.keys[client])
         if batch is not None:
             if self._nothing is None:
                 self._nothing = take(batch, [])
             return batch
         if self._nothing is None:  # an empty batch has the others' shapes, if any has examples
-            other = next(filter(None, map(self._read, self._keys)), None)
+            other = next(filter(None, map(self._read, self.keys)), None)
             self._nothing = (torch.empty(0), torch.empty(0)) if other is None else take(other, [])
         return self._nothing
 

@@ -25,6 +25,8 @@ _BY_ELEMENT: dict[Any, Any] = {
     F.binary_cross_entropy: nn.BCELoss,
     F.binary_cross_entropy_with_logits: nn.BCEWithLogitsLoss,
 }
+# What a model with a single output predicts under these losses: a number, or the logit of two classes.
+_ONE_OUTPUT = {nn.MSELoss: 1, nn.L1Loss: 1, nn.SmoothL1Loss: 1, nn.HuberLoss: 1, nn.BCEWithLogitsLoss: 2}
 
 
 def _counted(targets: Tensor, losses: Tensor, ignore_index: int) -> Tensor:
@@ -55,6 +57,7 @@ class Objective:
             if any(p.requires_grad for p in self._loss_fn.parameters()):
                 raise FedsketchError("loss_fn has trainable parameters, which would not be trained: move them to model")
             self._loss_fn = copy.deepcopy(self._loss_fn)
+        self.one_output = _ONE_OUTPUT.get(type(self._loss_fn))
         self._vectorised = type(self._loss_fn) in known.values()
         if self._vectorised:
             self._sums, self._loss_fn.reduction = self._loss_fn.reduction == "sum", "none"

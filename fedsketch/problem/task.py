@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from fedsketch.clipping.batches import Batch, LossFn
 from fedsketch.errors import FedsketchError
@@ -14,6 +14,8 @@ from fedsketch.problem.datasets import ClientDatasets, read
 from fedsketch.problem.metrics import Metric
 from fedsketch.problem.objective import Objective
 from fedsketch.problem.outputs import OutputFn
+from fedsketch.problem.people import People
+from fedsketch.problem.recipe import Recipe
 from fedsketch.problem.scorer import Score
 
 
@@ -28,7 +30,9 @@ class Task:
     loss: LossFn  # (model, batch) -> one loss for each example
     score: Score  # (model, batch) -> each metric, for each example
     client_data: Callable[[int], Batch]  # all of a client's examples; no example belongs to two clients
-    train_size: int  # over all clients, and public. Where the unit is the client it is not used, and may be 0
+    train_size: (
+        int  # examples, or people if they have ids, over all clients. Public; 0 will do if the unit is the client
+    )
     clients: int
     test_data: Batch | None = None  # the server's own, and public
     model: str = ""  # the name of the network, among those of the task
@@ -36,6 +40,8 @@ class Task:
     client_name: Callable[[int], str] = lambda _: "unnamed"  # in a ledger: the same in every run on this data
     files: Mapping[str, bytes] = field(default_factory=dict)  # public files that a run stores beside its model
     example: str = "an item of a client's data set"  # what one is, for the privacy statement
+    person_ids: Callable[[int], Tensor] | None = None  # an int64 for each of a client's examples: whose it is
+    recipe: Recipe = field(default_factory=Recipe)  # private
 
     def __post_init__(self) -> None:
         if self.clients < 1 or self.train_size < 0:
@@ -52,12 +58,16 @@ class Task:
         test_dataset: Any = None,
         metrics: Mapping[str, Metric] | None = None,
         examples: int | None = None,
+        *,
+        person_ids: Sequence[Any] | Mapping[str, Any] | None = None,
     ) -> "Task":
         """A task from a data set for each client, each read only when that client is needed.
 
         `model` is a module, which is copied, or a function that builds one. `loss_fn` takes (outputs, targets). So
         does each of `metrics`, unless it is an object with `update`, `compute` and `reset`, as torchmetrics' are.
         `examples` declares the number of training examples, so that nobody has to count them.
+        `person_ids` is laid out like `client_datasets`, with an id for each example. The unit is then the person, and
+        `examples` counts people.
         """
         if not callable(model):
             raise FedsketchError(f"model must be a module or a function that builds one, not a {type(model).__name__}")
@@ -66,13 +76,16 @@ class Task:
         if test_dataset is not None and test_data is None:
             raise FedsketchError("the test set is empty: pass None to train without one")
         clients = ClientDatasets(client_datasets, test_data)
+        people = None if person_ids is None else People(person_ids, clients)
         return cls(
             build_model=partial(copy.deepcopy, model) if isinstance(model, nn.Module) else model,
             loss=objective.loss,
             score=objective.score,
             client_data=clients.data,
-            train_size=clients.examples() if examples is None else examples,
+            train_size=(people or clients).count() if examples is None else examples,
             clients=len(clients),
             test_data=test_data,
             client_name=clients.name,
+            person_ids=people.ids if people else None,
+            recipe=Recipe(one_output=objective.one_output, row_ids=clients.row_ids),
         )

@@ -36,7 +36,7 @@ class Query(ABC):
     """
 
     def __init__(self, model: nn.Module, loss: LossFn, data: ClientData) -> None:
-        self._model, self._loss, self._data, self._plan = model, loss, data, data.plan
+        self._model, self._loss, self.data, self._plan = model, loss, data, data.plan
         self._warned = False
 
     @abstractmethod

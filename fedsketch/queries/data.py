@@ -1,14 +1,18 @@
 """A process's access to its clients' examples."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import torch
 
 from fedsketch.clipping.batches import Batch, form_of, mapped, size_of, take
+from fedsketch.errors import FedsketchError
 from fedsketch.privacy.draws import secret_draws
 from fedsketch.privacy.plan import Plan
+from fedsketch.privacy.randomness import Source
 from fedsketch.privacy.redaction import redact_errors
+from fedsketch.privacy.stages import is_held_out, row_ids
+from fedsketch.privacy.units import Rows
 from fedsketch.problem.datasets import refusing_mixed_types
 from fedsketch.problem.task import Task
 
@@ -19,7 +23,7 @@ class ClientData:
     def __init__(self, task: Task, plan: Plan, device: torch.device, strict: bool = False) -> None:
         self._task, self.plan, self.device = task, plan, device
         self._reading = refusing_mixed_types if strict and plan.protected.within_client else contextlib.nullcontext
-        self._kept: dict[int, Batch] = {}
+        self._kept: dict[int, tuple[Rows, Rows]] = {}  # those to train on, and those that are held out
         self._epoch = 0
 
     @contextlib.contextmanager
@@ -28,8 +32,27 @@ class ClientData:
         with redact_errors(who), secret_draws(self.plan.source("draws", *purpose), self.device):
             yield
 
-    def of(self, client: int, round: int = 0) -> Batch:
-        """All of a client's examples."""
+    def of(self, client: int, round: int = 0) -> Rows:
+        """All of a client's examples that are not held out."""
+        return self._both(client, round)[0]
+
+    def held_out(self, client: int) -> Rows:
+        return self._both(client, 0)[1]
+
+    def for_training(self, client: int, round: int) -> Rows:
+        return self.of(client, round)
+
+    def sample(self, client: int, round: int, step: int) -> Rows:
+        """A Poisson sample of the units to train on, from secret randomness."""
+        return self.for_training(client, round).sample(self.plan.source("sample", client, step), self.plan.sample_rate)
+
+    def forms(self, clients: Sequence[int]) -> list[Batch]:
+        """Reads these clients, and gives an empty batch for each shape and type that their examples have."""
+        with self.in_private("reading a client's data"):
+            batches = (self.of(client).batch for client in clients)
+            return list({form_of(batch): take(batch, []) for batch in batches if size_of(batch)}.values())
+
+    def _both(self, client: int, round: int) -> tuple[Rows, Rows]:
         plan, redrawn = self.plan, self._task.redrawn_data
         epoch = int(round * plan.local_steps * plan.sample_rate) if redrawn else 0
         if epoch != self._epoch:
@@ -37,17 +60,51 @@ class ClientData:
         if client in self._kept:
             return self._kept[client]
         with self._reading():
-            data = redrawn(client, epoch) if redrawn else self._task.client_data(client)
-        data = mapped(data, lambda x: x.to(self.device))
-        return data if plan.cohorts.partial else self._kept.setdefault(client, data)
+            batch = redrawn(client, epoch) if redrawn else self._task.client_data(client)
+        both = self._split(client, mapped(batch, lambda x: x.to(self.device)))
+        return both if plan.cohorts.partial else self._kept.setdefault(client, both)
 
-    def sample(self, client: int, round: int, step: int) -> Batch:
-        """A Poisson sample of them, from secret randomness."""
-        data = self.of(client, round)
-        chosen = self.plan.source("sample", client, step).poisson_sample(size_of(data), self.plan.sample_rate)
-        return take(data, chosen.to(self.device))
+    def _split(self, client: int, batch: Batch) -> tuple[Rows, Rows]:
+        plan, task, ids = self.plan, self._task, None
+        if plan.protected.has_ids:
+            assert task.person_ids
+            ids = task.person_ids(client).to(self.device)
+            if ids.dtype != torch.int64 or ids.shape != (size_of(batch),):
+                raise FedsketchError(f"client {client} needs an int64 id for each of its {size_of(batch)} examples")
+        rows = Rows.grouped(batch, ids)
+        if not plan.held_out:
+            return rows, Rows((torch.zeros(0),), None)
+        if ids is None:
+            with secret_draws(Source()):  # which puts the generators back, however this seeds them
+                ids = task.recipe.row_ids(client) if task.recipe.row_ids else row_ids(batch)
+        held_out = is_held_out(ids, plan.held_out).to(self.device)
+        return rows.chosen(~held_out), rows.chosen(held_out)
+
+
+class FeatureData(ClientData):
+    """Trains on features, which are computed anew only when `version` has changed."""
+
+    def __init__(
+        self,
+        task: Task,
+        plan: Plan,
+        device: torch.device,
+        strict: bool,
+        features: Callable[[Batch], Batch],
+        version: Callable[[], Hashable],
+    ) -> None:
+        super().__init__(task, plan, device, strict)
+        self._features, self._version = features, version
+        self._computed: dict[int, tuple[Hashable, Rows]] = {}
+
+    def for_training(self, client: int, round: int) -> Rows:
+        version = self._version()
+        if client not in self._computed or self._computed[client][0] != version:
+            batch, units = self.of(client, round)
+            with torch.no_grad():
+                self._computed[client] = version, Rows(self._features(batch), units)
+        return self._computed[client][1]
 
     def forms(self, clients: Sequence[int]) -> list[Batch]:
-        """Reads these clients, and gives an empty batch for each shape and type that their examples have."""
-        with self.in_private("reading a client's data"):
-            return list({form_of(data): take(data, []) for data in map(self.of, clients) if size_of(data)}.values())
+        with torch.no_grad():
+            return list(map(self._features, super().forms(clients)))

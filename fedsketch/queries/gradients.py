@@ -1,4 +1,4 @@
-"""The query of DP-SGD: a client samples its examples, and sums the clipped sketches of their gradients."""
+"""The query of DP-SGD: a client samples its units, and sums the clipped sketches of their gradients."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -10,6 +10,7 @@ from fedsketch.clipping.batches import Batch, LossFn, size_of, take
 from fedsketch.clipping.model import trainable
 from fedsketch.clipping.strict import StrictClipper
 from fedsketch.privacy.mechanisms.base import Bounded
+from fedsketch.privacy.units import Rows
 from fedsketch.queries.base import Query, Step
 from fedsketch.queries.data import ClientData
 from fedsketch.sketch.layout import Folding
@@ -38,13 +39,14 @@ class Gradients(Query):
 
     def bounded_sums(self, clients: Sequence[int], step: Step) -> Iterator[Bounded]:
         for client in clients:
-            with self._data.in_private(f"client {client}", client, step.number):
-                total = self._sum(self._data.sample(client, step.round, step.number), step)
+            with self.data.in_private(f"client {client}", client, step.number):
+                total = self._sum(self.data.sample(client, step.round, step.number), step)
             yield Bounded(total)
 
-    def _sum(self, batch: Batch, step: Step) -> Tensor:
+    def _sum(self, rows: Rows, step: Step) -> Tensor:
         self._clip_scale = step.clip_scale
-        clipped = self.clipper(step.folding)(batch, step.hash_seed)
+        clipper, (batch, units) = self.clipper(step.folding), rows
+        clipped = clipper(batch, step.hash_seed) if units is None else clipper.by_unit(batch, units, step.hash_seed)
         self._warn_if_not_finite(clipped.norms)
         if not self._plan.count_share:
             return clipped.table
@@ -74,8 +76,8 @@ class UnclippedGradients(Gradients):
         super().__init__(model, loss, data, microbatch)
         self._sketch = sketch
 
-    def _sum(self, batch: Batch, step: Step) -> Tensor:
-        return self._sketch(summed_gradient(self._model, self._loss, [batch], self._microbatch), step.round)
+    def _sum(self, rows: Rows, step: Step) -> Tensor:
+        return self._sketch(summed_gradient(self._model, self._loss, [rows.batch], self._microbatch), step.round)
 
 
 def summed_gradient(

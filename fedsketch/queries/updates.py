@@ -29,7 +29,7 @@ class Updates(Query):
         self._layout = functools.cache(lambda folding: layout_of(model, *folding))
 
     def _client(self, client: int, round: int) -> tuple[int, Batch]:
-        return kernels.derive(self._seed, round, client), self._data.of(client, round)
+        return kernels.derive(self._seed, round, client), self.data.of(client, round).batch
 
     def _sketch(self, step: Step) -> FactoredSketch:
         return FactoredSketch(self._layout(step.folding), step.hash_seed)
@@ -38,7 +38,7 @@ class Updates(Query):
         stream = (self._client(client, step.round) for client in clients)
         blocks, done = self._training.tables(stream, self._lr, self._sketch(step)), 0
         while done < len(clients):
-            with self._data.in_private("local training", clients[done], step.round):
+            with self.data.in_private("local training", clients[done], step.round):
                 block = self._clipped(next(blocks), step.clip_scale)
             done += len(block)
             yield from map(Bounded, block)
@@ -61,9 +61,9 @@ class StrictUpdates(Updates):
     """Each client trains alone, and is clipped in float64. One on which the model fails sends zero."""
 
     def bounded_sums(self, clients: Sequence[int], step: Step) -> Iterator[Bounded]:
-        sketch, device = self._sketch(step), self._data.device
+        sketch, device = self._sketch(step), self.data.device
         for client in clients:
-            with self._data.in_private("local training", client, step.round):
+            with self.data.in_private("local training", client, step.round):
                 update = torch.full((sketch.layout.cells,), torch.nan, dtype=torch.float64, device=device)
                 with self._failure_is_logged(client):
                     own = self._client(client, step.round)

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from fedsketch.federation.round import Outcome
 from fedsketch.federation.server import Server
+from fedsketch.privacy.stages import Stage
 from fedsketch.problem.scoring import mean_scores
 from fedsketch.problem.task import Task
 from fedsketch.reports import compressibility, folder, history, summary
@@ -32,7 +33,7 @@ class Report:
         self._charts = Charts(out, outline.settings, server.replica.round)
         self._dashboard = compressibility.Dashboard(server, task, out) if outline.charts_gradients else None
         self._totals: dict[str, Any] = {"upload": 0.0, "download": 0.0, "played": 0, "seconds": 0.0, "faults": {}}
-        self._totals |= {"history": []} | totals
+        self._totals |= {"history": [], "stages": {}} | totals
         self._metrics: dict[str, float] | None = None  # of the latest round, if it was evaluated
         self._began = time.perf_counter()
         # A log cannot redraw a bar, so it gets a line for each evaluation.
@@ -58,7 +59,7 @@ class Report:
             for name, value in (("upload", outcome.upload), ("download", outcome.download), ("played", 1)):
                 totals[name] += value
             scalars = {"bytes/upload": outcome.upload, "bytes/download": outcome.download, **outcome.figures}
-            scalars["bytes/total"] = totals["upload"] + totals["download"]
+            scalars["bytes/total"] = self._bytes()
             scalars |= {f"seconds/{phase}": value for phase, value in seconds.items()}
         self._bar.update()
         self._charts.add(scalars, done)
@@ -66,10 +67,22 @@ class Report:
         if done % self._outline.eval_every == 0 or done == self._plan.rounds:
             self.evaluate()
 
+    def stage_done(self, stage: Stage, outcome: Outcome) -> None:
+        self._totals["stages"][stage.name] = {"upload_bytes": outcome.upload, "download_bytes": outcome.download}
+        self._metrics = None  # it may have changed the model
+        if not self._quiet:
+            self._bar.write(
+                f"stage {stage.name}: up {summary.size(outcome.upload)}, down {summary.size(outcome.download)}",
+                sys.stderr,
+            )
+
+    def _bytes(self) -> float:
+        stages = sum(sum(each.values()) for each in self._totals["stages"].values())
+        return self._totals["upload"] + self._totals["download"] + stages
+
     def record(self) -> history.Record:
         """Of the latest round."""
-        total = self._totals["upload"] + self._totals["download"]
-        return history.record(self._plan, self._server.replica.round, total, self._metrics or {})
+        return history.record(self._plan, self._server.replica.round, self._bytes(), self._metrics or {})
 
     def warn(self, text: str) -> None:
         self._bar.write(f"fedsketch: warning: {text}", sys.stderr)
@@ -83,7 +96,9 @@ class Report:
         if self._metrics is not None:
             return self._metrics
         began, done = time.perf_counter(), self._server.replica.round
-        self._metrics, epsilon = mean_scores(self._task, self._server.replica.model), self._plan.epsilon(done)
+        held_out = summary.held_out_scores(self._server.replica) or {"metrics": {}}
+        self._metrics = held_out["metrics"] | mean_scores(self._task, self._server.replica.model)
+        epsilon = self._plan.epsilon(done)
         self._totals["history"] = [*(x for x in self._totals["history"] if x["round"] < done), self.record()]
         scalars = {f"test/{name}": value for name, value in self._metrics.items()}
         if epsilon is not None:

@@ -7,6 +7,7 @@ from fedsketch import __version__
 from fedsketch.privacy import accounting
 from fedsketch.privacy.mechanisms import CentralNoise, LocalNoise, Mechanism, SharedNoise
 from fedsketch.privacy.plan import Plan
+from fedsketch.privacy.stages import BEFORE, HELD_OUT
 from fedsketch.problem.task import Task
 
 
@@ -100,7 +101,8 @@ def _mechanism(plan: Plan, ended_early: bool) -> str:
     text = (
         f"In each of {'up to ' * ended_early}{steps} {joins}, the table that encodes its "
         f"{plan.protected.contribution}{counted} was clipped to L2 norm {plan.clip_norm:g}, and Gaussian noise of "
-        f"{'at least ' * plan.mechanism.counts_colluders}{_rounded_down(plan.noise_multiplier)} times that norm was added."
+        f"{'at least ' * plan.mechanism.counts_colluders}"
+        f"{_rounded_down(plan.noise_multiplier)} times that norm was added."
     )
     if plan.bands > 1:
         text += (
@@ -113,6 +115,30 @@ def _mechanism(plan: Plan, ended_early: bool) -> str:
             "the most that any client joined."
         )
     return f"{text} Epsilon is an upper bound from the privacy loss distribution (fedsketch {__version__})."
+
+
+def _stages(plan: Plan) -> list[str]:
+    own = [stage for stage in plan.stages if stage.when != HELD_OUT]
+    listed = ", ".join(f"{stage.name} ({_rounded_down(stage.noise_multiplier)})" for stage in own)
+    texts = [
+        f"Epsilon includes these statistics, each a sum over every {plan.unit} with Gaussian noise of at least the "
+        f"given multiple of its bound: {listed}."
+    ] * bool(own)
+    for stage in plan.stages[len(own) :]:
+        texts.append(
+            f"A hash of each {plan.unit} held out about {100 * plan.held_out:g}% of them. Those entered only the "
+            f"evaluation, one such sum with noise of {_rounded_down(stage.noise_multiplier)} times its bound, so "
+            "epsilon is the larger of the two sides'."
+        )
+    return [" ".join(texts)] if texts else []
+
+
+def _sites(plan: Plan) -> str:
+    if not plan.protected.has_ids:
+        return ""
+    if plan.sites_per_unit == 1:
+        return " Each person is taken to appear at only one site; one who appears at more is protected less."
+    return f" Each person is taken to appear at no more than {plan.sites_per_unit} sites."
 
 
 def privacy_statement(plan: Plan, train_size: int, example: str = Task.example, done: int | None = None) -> list[str]:
@@ -131,14 +157,17 @@ def privacy_statement(plan: Plan, train_size: int, example: str = Task.example, 
         ]
     unit = plan.protected
     units = train_size if unit.within_client else plan.clients
+    is_counted = any(stage.when == BEFORE for stage in plan.stages)  # by a stage, with noise
+    public = "number of clients, the names of the columns and classes" if is_counted else unit.public
     ending = [_early_ending(plan, done)] if done is not None and done < plan.rounds else []
     paragraphs = [
         f"Privacy: this run is {guarantee} for {unit.neighbours}, against anyone who sees the model or the broadcasts, "
-        f"other clients included. One example is {example}.",
+        f"other clients included. One example is {example}.{_sites(plan)}",
         *ending,
         _observers(plan.mechanism, unit.premise),
-        _mechanism(plan, bool(ending)),
-        f"The {unit.public}, the test set and which clients were reachable are treated as public, and "
+        *[_mechanism(plan, bool(ending))] * bool(plan.rounds),
+        *_stages(plan),
+        f"The {public}, the test set and which clients were reachable are treated as public, and "
         f"timing is not covered. Other runs on the same data, tuning included, spend more, and "
         f"{unit.protected_less} is protected less.",
     ]

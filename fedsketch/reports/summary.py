@@ -6,8 +6,11 @@ from typing import Any
 from tqdm import tqdm
 
 from fedsketch import __version__
+from fedsketch.federation.replica import Replica
 from fedsketch.federation.server import Server
 from fedsketch.privacy.plan import Plan
+from fedsketch.privacy.stages import HELD_OUT
+from fedsketch.problem.evaluation import as_data
 from fedsketch.problem.task import Task
 from fedsketch.reports import compressibility
 from fedsketch.reports.history import Record
@@ -23,7 +26,9 @@ def size(count: float) -> str:
 
 def headline(metrics: dict[str, float]) -> str:
     """The one metric that progress lines show."""
-    name = next((name for name in ("perplexity", "accuracy") if name in metrics), next(iter(metrics), None))
+    name = next(
+        (name for name in ("perplexity", "auroc", "accuracy", "r2") if name in metrics), next(iter(metrics), None)
+    )
     if name is None:
         return "no test set"
     return f"accuracy {metrics[name]:.1%}" if name == "accuracy" else f"{name} {metrics[name]:.4g}"
@@ -53,10 +58,23 @@ def guarantee(plan: Plan) -> dict[str, Any]:
     }
 
 
+def stages_of(plan: Plan) -> list[dict[str, Any]]:
+    return [
+        {"name": stage.name, "when": stage.when, "noise_multiplier": stage.noise_multiplier if plan.noise else 0.0}
+        for stage in plan.stages
+    ]
+
+
 def _history(plan: Plan, records: list[Record]) -> list[Record]:
     if plan.exposed_to:  # epsilon rose when the nodes became known, and so did that of the rounds before
         records = [record | {"epsilon": plan.epsilon(record["round"])} for record in records]
     return [{name: _number(value) for name, value in record.items()} for record in records]
+
+
+def held_out_scores(replica: Replica) -> dict[str, Any] | None:
+    """The private evaluation's metrics, intervals and curves, once there are any."""
+    stages = replica.setup.plan.stages
+    return next((as_data(x) for index, x in replica.results.items() if stages[index].when == HELD_OUT), None)
 
 
 def summarise(
@@ -86,6 +104,8 @@ def summarise(
         "seconds": totals["seconds"],
         "privacy_statement": " ".join(statement(server, task, outline)),
         "settings": outline.settings,
+        "held_out": held_out_scores(server.replica),
+        "stages": [stage | totals["stages"].get(stage["name"], {}) for stage in stages_of(plan)],
         "history": _history(plan, totals["history"]),
     }
 

@@ -35,9 +35,7 @@ class Pictures:
             return self._shallow(path, np.asarray(image), tags)
         if image.mode in ("I", "F"):
             kind = "signed" if tags.get(SAMPLEFORMAT) == (_SIGNED,) and tags.get(BITSPERSAMPLE) == (16,) else "32-bit"
-            raise FedsketchError(
-                f"{path} has {kind} pixels of unknown range: save it with 8 or 16 bits, unsigned"
-            )
+            raise FedsketchError(f"{path} has {kind} pixels of unknown range: save it with 8 or 16 bits, unsigned")
         if image.has_transparency_data:
             return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image

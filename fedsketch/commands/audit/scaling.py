@@ -21,6 +21,7 @@ def scaled_down(job: Job, most_rounds: int) -> tuple[Job, Canary]:
         "local_steps": asked.local_steps and min(asked.local_steps, _LOCAL_STEPS),
         "top_k": asked.top_k and min(asked.top_k, _TOP_K),
         "ledger": None,
+        "holdout": 0.0 if setup.plan.protected.within_client else None,
     }
     canary, members = Canary(asked, job.server.replica.method), min(_MEMBERS, setup.members)
     while True:

@@ -27,7 +27,7 @@ SIMULATION_VARIABLE, LEDGER_VARIABLE = "FEDSKETCH_SIMULATION", "FEDSKETCH_LEDGER
 _STATE = "fedsketch"
 _OWN = (
     "task", "model", "partition", "data-dir", "clients", "client-column", "schema", "label", "windows", "ledger",
-    "device", "microbatch", "method", "optimizer", "encoding",
+    "device", "microbatch", "method", "optimizer", "encoding", "person-column", "classes",
 )  # fmt: skip
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fedsketch.clipping.model import require_module
 from fedsketch.errors import FedsketchError
 from fedsketch.problem.objective import OutputFn
+from fedsketch.problem.recipe import Recipe
 from fedsketch.problem.task import Task
 from fedsketch.settings import Settings
 
@@ -39,6 +40,7 @@ def server_task(model: nn.Module, weights: Mapping[str, Tensor], clients: int, e
         score=_elsewhere,
         client_data=_elsewhere,
         train_size=examples,
+        recipe=Recipe(defaults={"holdout": 0.0}),  # it cannot tell what the model predicts
         clients=clients,
         files={_FROZEN: safetensors.torch.save(frozen)} if frozen else {},
     )

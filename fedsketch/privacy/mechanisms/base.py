@@ -46,7 +46,7 @@ class Spec:
     round: int
     cells: int  # of the sketch
     counts: int  # further cells for the adaptive clip norm, which share the sketch's bound and noise
-    units: float  # expected in the sum
+    units: float | None  # expected in the sum, if their number is public
     members: int  # expected in the cohort
     bits: int  # for a value in an upload
     like: Tensor  # has the type and the device of the values
@@ -81,6 +81,10 @@ class Mechanism(ABC):
         """The least share of the plan's noise that a client adds itself."""
         return 1.0
 
+    def reach(self, sites: int) -> float:
+        """By how many clip norms a unit that lies on so many clients can move what gets one draw of noise."""
+        return sites
+
     def multiplier_for_ledger(self, trust: str, members: int) -> float:
         """The noise that a ledger may count on. `trust` says whose noise it accepts beside its client's own."""
         return self.plan.noise_multiplier
@@ -94,7 +98,7 @@ class Mechanism(ABC):
     def require_cohort(self, members: int) -> None:  # noqa: B027
         """Refuses a size of cohort whose sum would not be private. A round with such a cohort is passed over."""
 
-    def least_bits(self, units: float) -> int:
+    def least_bits(self, units: float | None) -> int:
         """The fewest bits in which a value can be uploaded, if `units` are expected in a sum."""
         return 0
 

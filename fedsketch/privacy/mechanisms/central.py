@@ -63,10 +63,12 @@ class CentralNoise(PlainMechanism):
 
     def encoding(self, spec: Spec) -> Encoding:
         """The dither's step is small beside the noise, unless its range would then cut into a sketch."""
-        plan, bits, units = self.plan, spec.bits, spec.units / spec.members
+        plan, bits = self.plan, spec.bits
         assert plan.clip_norm is not None and spec.after_noise is None
         if bits == 32:
             return Encoding(bits)
+        assert spec.units is not None
+        units = spec.units / spec.members
         fine = plan.noise_multiplier * math.sqrt(12 * _ROUNDING_SHARES[bits] / spec.members)
         roomy = 4 * math.sqrt((units + (_ALIGNMENT * units) ** 2) / spec.cells) / 2 ** (bits // 2 + 1)
         dither = Dither(max(fine, roomy) * plan.clip_norm, bits)

@@ -57,7 +57,7 @@ class PlainMechanism(Mechanism):
     def limits(self, spec: Spec, parts: Tensors) -> dict[str, float]:
         """The largest norms that an honest client's reply can plausibly have, from public numbers alone."""
         plan = self.plan
-        if plan.clip_norm is None:
+        if plan.clip_norm is None or spec.units is None:
             return {}
         units = plan.local_steps * plan.protected.most_on_a_client(spec.units)
         deviation = self.own_multiplier(spec.members) * plan.clip_norm * math.sqrt(plan.local_steps)
@@ -108,6 +108,9 @@ class LocalNoise(PlainMechanism):
 
     def own_multiplier(self, members: int) -> float:
         return self.plan.noise_multiplier
+
+    def reach(self, sites: int) -> float:
+        return math.sqrt(sites)  # each client's sum has noise of its own
 
     def add_local_noise(self, bounded: Bounded, client: int, step: int, members: int = 1) -> Tensor:
         return self._with_noise(bounded.values, self.plan.noise_multiplier, "worker", client, step)

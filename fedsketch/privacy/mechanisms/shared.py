@@ -74,14 +74,16 @@ class SharedNoise(Mechanism):
     def require_cohort(self, members: int) -> None:
         secure_sum.require_sound(members, self.plan.min_clients(members), self.plan.colluders)
 
-    def grid(self, units: float, members: int) -> Grid:
+    def grid(self, units: float | None, members: int) -> Grid:
         """The integers that a cohort's values are rounded to, if `units` are expected in its sum."""
         plan = self.plan
         assert plan.clip_norm is not None
+        if units is None:
+            return Grid.widest(self.own_multiplier(members) * plan.clip_norm)
         largest = plan.protected.most_in_a_total(units, members) * plan.clip_norm
         return Grid.fitting(self.own_multiplier(members) * plan.clip_norm, largest, members)
 
-    def least_bits(self, units: float) -> int:
+    def least_bits(self, units: float | None) -> int:
         return self.grid(units, self.plan.cohorts.largest).bits
 
     def terms(self, spec: Spec) -> SumTerms:

@@ -42,6 +42,11 @@ class Grid:
             "bits of a secure sum's cell: use more noise, fewer examples or clients, or --noise worker"
         )
 
+    @classmethod
+    def widest(cls, share_deviation: float) -> "Grid":
+        """For a total of unknown size. One beyond two million deviations of a share wraps round."""
+        return cls(share_deviation / STEPS_PER_DEVIATION, MOST_BITS)
+
     def encode(self, values: Tensor) -> Tensor:
         """The nearest steps, modulo 2^bits. Saturating would not commute with the sum, and would void the proof."""
         steps = (values.double() / self.step).round_()

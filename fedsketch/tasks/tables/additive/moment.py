@@ -58,7 +58,12 @@ class SecondMoment(Statistic):
 
         curvature = float((shares * (1 - shares)).max()) if model.classes else 1.0
         information = units * min(curvature, 0.25)
-        ridge = K["a"] * live**0.5 * deviation / weight + K["b"] / information + K["c"] * live * (deviation / information) ** 2 + 1e-4
+        ridge = (
+            K["a"] * live**0.5 * deviation / weight
+            + K["b"] / information
+            + K["c"] * live * (deviation / information) ** 2
+            + 1e-4
+        )
         spread = float((values / (values + ridge)).sum().clamp(min=1).sqrt())  # the usual norm of a whitened row
         rows = float(model.mean_rows)
         residual = K["rclip"] if not model.classes else K["clip"]

@@ -1,0 +1,33 @@
+"""What a built-in task adds to a `Task`: statistics around its training, default settings, and how it is scored."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from fedsketch.clipping.batches import Batch, LossFn
+from fedsketch.problem.statistic import Statistic
+
+
+class Features(NamedTuple):
+    """Work that is the same in every round, so that a client does it once."""
+
+    of: Callable[[nn.Module, Batch], Batch]  # each row's depend on that row and the model's buffers alone, bit for bit
+    loss: LossFn  # the task's loss, on those
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    # The first statistic's result holds `units`, their noisy number, which nobody then has to declare.
+    before: Sequence[Statistic] = ()
+    after: Sequence[Statistic] = ()
+    features: Features | None = None
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # settings, for those that the user leaves out
+    # For held-out units: the number of classes, 1 for regression, or the names of the scores to average.
+    outputs: int | tuple[str, ...] | None = None  # None: the server tries the model on a made-up row
+    one_output: int | None = None  # what a single output stands for: 2 classes as a logit, or 1 for regression
+    label_scale: Callable[[nn.Module], tuple[float, float]] | None = None  # a numeric label's centre and spread
+    in_label_units: Callable[[nn.Module, Batch], tuple[Any, Tensor]] | None = None  # predictions and labels, if scaled
+    row_ids: Callable[[int], Tensor] | None = None  # a client's, if its rows differ from one reading to the next
+    describe: Callable[[nn.Module], Mapping[str, Any]] | None = None  # what the report says of the model and its data
