@@ -10,7 +10,7 @@ from fedsketch.problem.evaluation.means import MeanScores
 from fedsketch.problem.evaluation.regression import Regression, Scale
 from fedsketch.problem.scorer import Score
 
-PERSON_BOUND = 5.0  # rows. A larger bound adds noise, and a smaller one gives people with many rows too little weight
+PERSON_BOUND = 7.0  # rows. A larger bound adds noise, and a smaller one gives people with many rows too little weight
 
 
 def evaluation_for(

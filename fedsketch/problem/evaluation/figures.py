@@ -15,10 +15,10 @@ def auroc(tally: Tally) -> np.ndarray:
 
 
 def auprc(tally: Tally) -> np.ndarray:
-    """Average precision."""
+    """Average precision. The rows of a bin get the precision at its middle, and true ties that at their end."""
     counts = tally.plausible().counts[..., ::-1]
-    above = counts.cumsum(2)
-    return (counts[:, 1] * above[:, 1] / above.sum(1).clip(1e-9)).sum(1) / above[:, 1, -1]
+    above = counts.cumsum(2) - counts / 2 * tally.rounded
+    return (counts[:, 1] * above[:, 1] / above.sum(1).clip(1e-9)).sum(1) / counts[:, 1].sum(1)
 
 
 def tied_share(tally: Tally) -> float:

@@ -18,11 +18,13 @@ class Tally:
 
     points: np.ndarray
     counts: np.ndarray  # by draw, label and point
+    rounded: bool = True  # whether rows that share a point may differ in their values
 
     @classmethod
     def exact(cls, values: np.ndarray, labels: np.ndarray) -> "Tally":
         points, place = np.unique(values, return_inverse=True)
-        return cls(points, np.stack([np.bincount(place, 1.0 - labels), np.bincount(place, 1.0 * labels)])[None])
+        counts = np.stack([np.bincount(place, 1.0 - labels), np.bincount(place, 1.0 * labels)])
+        return cls(points, counts[None], rounded=False)
 
     @property
     def rows(self) -> np.ndarray:
@@ -38,7 +40,7 @@ class Tally:
         # One fit serves all draws and labels, once each is lifted above the one before.
         lifts = (np.ptp(running) + 1) * np.arange(running[..., 0].size).reshape(*running.shape[:2], 1)
         fitted = optimize.isotonic_regression((running + lifts).ravel()).x.reshape(running.shape) - lifts
-        return Tally(self.points, np.diff(fitted.clip(0, running[..., -1:].clip(0)), prepend=0))
+        return Tally(self.points, np.diff(fitted.clip(0, running[..., -1:].clip(0)), prepend=0), self.rounded)
 
 
 class Histogram(ABC):
