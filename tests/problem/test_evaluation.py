@@ -159,7 +159,7 @@ def test_cancelling_weights_cannot_make_a_row_depend_on_the_others():
     whole = values(model, (x,))
     assert values.shape_for(model, (x,))[0] > 1
     assert all(np.array_equal(values(model, (x[:size],)), whole[:size]) for size in (1, 2, 3, 17, 257, 299))
-    assert abs(model(x.flip(1)[:1].flip(1)).double() - model.double()(x[:1].double())).max() > 1e-3  # rounding shows
+    assert abs(model(x[:1]).double() - model.double()(x[:1].double())).max() > 1e-3  # rounding shows
 
 
 class Mixing(nn.Linear):
