@@ -83,6 +83,8 @@ def _parser() -> Parser:
 
     add_settings(command("run", "train a model"))
 
+    add_settings(command("describe", "chart the columns of the clients' tables, from private histograms"))
+
     plan = command("plan", "show a run's noise, epsilons, bytes and sketch error, without training")
     plan.add_argument("--json", action="store_true", help="print them as JSON")
     add_settings(plan)
@@ -128,7 +130,7 @@ def _dispatch(argv: Sequence[str]) -> int | None:
         overrides = {name: flags.pop(name) for name in _OF_EVALUATE if name in flags}
         parse(overrides)
         flags["overrides"] = overrides
-    elif command in ("run", "plan", "audit"):
+    elif command in ("run", "describe", "plan", "audit"):
         own = {name: value for name, value in flags.items() if name not in (*Settings.model_fields, "config")}
         flags = own | {"settings": _settings(flags)}
     elif command == "ledger" and "epsilon" not in flags and (idle := sorted(flags.keys() - {"file"})):
@@ -138,4 +140,4 @@ def _dispatch(argv: Sequence[str]) -> int | None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    return exit_code(lambda: _dispatch(words), trains=words[:1] == ["run"])
+    return exit_code(lambda: _dispatch(words), trains=words[:1] in (["run"], ["describe"]))

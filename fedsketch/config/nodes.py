@@ -12,9 +12,10 @@ from fedsketch.federation import wire
 from fedsketch.federation.clients import Clients
 from fedsketch.privacy.redaction import redact_errors
 from fedsketch.problem.task import Task
-from fedsketch.settings import BUILT_IN, Settings, flag_name
+from fedsketch.settings import BUILT_IN, Settings, flag_name, names_in
 from fedsketch.tasks import schemas
 from fedsketch.tasks.registry import WITH_SCHEMA, load_task, without_clients
+from fedsketch.tasks.request import Request
 
 TaskMaker = Callable[[Settings, dict[str, bytes]], Task]  # from the server's settings and public files
 
@@ -44,11 +45,28 @@ def _require_own_choices(asked: Settings, own: Settings) -> None:
         raise FedsketchError("the server names a data-dir, but a node reads only the one in its own settings")
 
 
+def _require_own_labels(own: Settings, files: dict[str, bytes]) -> None:
+    """Without a schema no input is refused, but a row whose label is not among the classes still is."""
+    from fedsketch.tasks.tables.header import Header  # which loads the table library
+
+    header = schemas.stored(Request(own, files, None), Header, schemas.HEADER)
+    if (
+        schemas.FILE in files
+        or not header
+        or (header.label, header.classes or []) != (own.label, names_in(own.classes))
+    ):
+        raise FedsketchError("the server's label or classes differ from those in this node's own settings")
+
+
 def _require_own_schema(asked: Settings, own: Settings, files: dict[str, bytes]) -> None:
     """Data that does not fit a schema makes the node fail, so a server that chose it could ask about rows for free."""
+    if schemas.HEADER in files:
+        return _require_own_labels(own, files)
     if own.schema_file is None:
         raise FedsketchError(f"a node with task {asked.task} must name the schema that its operator accepts")
-    chosen = {name: getattr(own, name) for name in ("schema_file", "label", "client_column", "encoding")}
+    chosen = {
+        name: getattr(own, name) for name in ("schema_file", "label", "client_column", "person_column", "encoding")
+    }
     with redact_errors("reading the node's schema"):
         if own.schema_file.suffix.lower() != ".toml":
             schemas.require_apart(own.schema_file, own.data_dir)

@@ -13,6 +13,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from fedsketch.errors import FedsketchError
+from fedsketch.problem.recipe import Recipe
 from fedsketch.problem.task import Task
 from fedsketch.tasks import networks, schemas
 from fedsketch.tasks.classification import cross_entropy, score
@@ -51,6 +52,7 @@ def load(request: Request) -> Task:
         test_data=test_data,
         model=model,
         example="a picture",
+        recipe=Recipe(outputs=len(schema.classes)),
         files=schemas.files_of(schema),
         **roster.fields(),
     )

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedsketch.errors import FedsketchError
+from fedsketch.problem.recipe import Recipe
 from fedsketch.tasks import networks, pretrained
 from fedsketch.tasks.passages import CONTEXT, passages
 from fedsketch.tasks.request import Request
@@ -100,6 +101,7 @@ class Language:
             "loss": loss,
             "score": score,
             "example": self.example,
+            "recipe": Recipe(outputs=("accuracy", "loss", "log_perplexity")),
         }
 
 

@@ -11,11 +11,12 @@ from fedsketch.tasks.classification import DATA_SETS
 from fedsketch.tasks.folders import require_usable
 from fedsketch.tasks.request import Request
 
+_OF_TABLES = ("person_column", "classes", "columns", "ignore", "categorical")
 # The module whose `load` builds the task, and which of the settings that only some tasks read it takes.
 _LOADERS = {
     **dict.fromkeys(DATA_SETS, ("classification", ("partition", "redraw_partition"))),
     "shakespeare": ("shakespeare", ("lora_rank", "windows")),
-    "csv": ("tables", ("test_data", "schema_file", "label", "client_column", "encoding")),
+    "csv": ("tables", ("test_data", "schema_file", "label", "client_column", "encoding", *_OF_TABLES)),
     "images": ("images", ("test_data", "schema_file")),
     "text": ("text", ("test_data", "lora_rank", "windows", "encoding")),
 }
@@ -23,7 +24,7 @@ BUILT_IN = (*DATA_SETS, "shakespeare")  # public data
 WITH_SCHEMA = ("csv", "images")
 _OPTIONAL = (
     "lora_rank", "windows", "test_data", "label", "client_column", "schema_file", "partition", "redraw_partition",
-    "encoding",
+    "encoding", *_OF_TABLES,
 )  # fmt: skip
 
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from torch import Tensor
+
 from fedsketch.clipping.batches import Batch, size_of
 from fedsketch.errors import FedsketchError
 from fedsketch.tasks.folders import name_of
@@ -29,10 +31,17 @@ class Roster(Generic[Source]):
         find: Callable[[Path], Mapping[str, Source]],
         read: Callable[[Source], Batch],
         nothing: Source,
+        counted: bool = True,
     ) -> None:
-        """`nothing` is the source of a client without examples."""
-        settings, self._read = request.settings, read
-        counts = settings.unit == "example" and not (settings.examples or request.node)  # for the server's sample rate
+        """`nothing` is the source of a client without examples. Units are `counted` unless a private stage does that.
+
+        With a person column, `read` gives the rows' ids as its last tensor.
+        """
+        settings, self._read_all = request.settings, read
+        self._ids: dict[int, Tensor] | None = {} if settings.person_column else None
+        counts = (
+            counted and settings.unit != "client" and not (settings.examples or request.node)
+        )  # for the server's sample rate
         if settings.data_dir is None and (request.node or counts or not settings.clients):
             raise FedsketchError(
                 f"task {settings.task} needs --data-dir; only a server can do without, given --clients and --examples"
@@ -62,21 +71,28 @@ class Roster(Generic[Source]):
             raise FedsketchError(f"{settings.data_dir} holds no examples")
 
     def _read_ahead(self) -> int:
-        """Returns the number of examples."""
+        """Returns the number of examples, or of people if they have ids."""
         examples, room = 0, most_bytes()
-        for client, (_, source) in self._held.items():
-            batch = self._read(source)
-            examples += size_of(batch)
+        for client in self._held:
+            batch = self._read(client)
+            examples += size_of(batch) if self._ids is None else len(self._ids[client].unique())
             room -= sum(x.nbytes for x in (batch.values() if isinstance(batch, Mapping) else batch))
             if room >= 0:
                 self._ready[client] = batch
         return examples
 
+    def _read(self, client: int) -> Batch:
+        batch = self._read_all(self._entry(client)[1])
+        if self._ids is None:
+            return batch
+        self._ids[client] = batch[-1]
+        return tuple(batch)[:-1]
+
     def name(self, client: int) -> str:
         return self._entry(client)[0]
 
     def data(self, client: int) -> Batch:
-        return self._ready.pop(client) if client in self._ready else self._read(self._entry(client)[1])
+        return self._ready.pop(client) if client in self._ready else self._read(client)
 
     def fields(self) -> dict[str, Any]:
         """The part of a Task that concerns its clients."""
@@ -85,6 +101,7 @@ class Roster(Generic[Source]):
             "train_size": self.examples,
             "client_data": self.data,
             "client_name": self.name,
+            "person_ids": None if self._ids is None else self._ids.__getitem__,
         }
 
     def _entry(self, client: int) -> tuple[str, Source]:

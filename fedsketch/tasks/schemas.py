@@ -12,7 +12,7 @@ from fedsketch.errors import FedsketchError
 from fedsketch.tasks.folders import key, read_text
 from fedsketch.tasks.request import Request
 
-FILE = "schema.toml"
+FILE, HEADER = "schema.toml", "columns.toml"  # a run on a table with no schema has the second
 FORMAT = 1
 
 
@@ -32,32 +32,43 @@ def _distinct(names: list[str]) -> list[str]:
 Names = Annotated[list[str], pydantic.AfterValidator(_distinct)]
 
 
-def files_of(schema: Strict) -> dict[str, bytes]:
-    return {FILE: tomli_w.dumps({"format": FORMAT, **schema.model_dump(exclude_none=True)}).encode()}
+def files_of(schema: Strict, name: str = FILE) -> dict[str, bytes]:
+    return {name: tomli_w.dumps({"format": FORMAT, **schema.model_dump(exclude_none=True)}).encode()}
 
 
 def stored_in(run: Path) -> dict[str, bytes]:
-    return {path.name: path.read_bytes() for path in run.glob(FILE)}
+    return {path.name: path.read_bytes() for name in (FILE, HEADER) for path in run.glob(name)}
 
 
 def resolve(request: Request, kind: type[Schema], derive: Callable[[Path], dict[str, Any]]) -> Schema:
     """The stored schema, else the declared one, else one that `derive` finds in public examples."""
     settings = request.settings
     source = settings.schema_file or settings.test_data
-    if FILE in request.files:
-        values, where = _parsed(request.files[FILE].decode(errors="replace"), FILE), FILE
-    elif request.node:
-        raise FedsketchError(f"the server sent no {FILE}")
-    elif source is None:
+    if schema := stored(request, kind, FILE):
+        return schema
+    if source is None:
         raise FedsketchError(
             f"task {settings.task} needs --schema or --test-data, which are public: "
             "scales and classes taken from the clients' data would leak it"
         )
-    elif settings.schema_file and source.suffix.lower() == ".toml":
+    if settings.schema_file and source.suffix.lower() == ".toml":
         values, where = _parsed(read_text(source), str(source)), str(source)
     else:
         require_apart(source, settings.data_dir)
         values, where = derive(source), str(source)
+    return checked(kind, values, where)
+
+
+def stored(request: Request, kind: type[Schema], name: str) -> Schema | None:
+    """The one in a run's files. A node takes no other."""
+    if name in request.files:
+        return checked(kind, _parsed(request.files[name].decode(errors="replace"), name), name)
+    if request.node:
+        raise FedsketchError(f"the server sent no {name}")
+    return None
+
+
+def checked(kind: type[Schema], values: dict[str, Any], where: str) -> Schema:
     try:
         return kind(**values)
     except pydantic.ValidationError as error:

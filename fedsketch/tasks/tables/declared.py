@@ -16,11 +16,11 @@ from fedsketch.tasks.request import Request
 from fedsketch.tasks.tables.blocks import Block, Doubts
 from fedsketch.tasks.tables.cells import category
 from fedsketch.tasks.tables.groups import encode_groups, only_named
-from fedsketch.tasks.tables.schema import Schema
+from fedsketch.tasks.tables.reader import Reader
 from fedsketch.tasks.tables.sheets import read_sheets
 
 
-def declared_clients(request: Request, schema: Schema, path: Path) -> dict[str, Batch]:
+def declared_clients(request: Request, reader: Reader, path: Path) -> dict[str, Batch]:
     """Each client's examples. A client may have none, and rows that name no ledger are left out."""
     column, ledgers = request.settings.client_column, request.settings.ledger
     assert column and ledgers
@@ -35,8 +35,8 @@ def declared_clients(request: Request, schema: Schema, path: Path) -> dict[str, 
         rows[only_named(block, column)] = -1
         return rows
 
-    sheets = read_sheets(path, [*schema.columns, column], request.settings.encoding)
-    batches = encode_groups(schema, sheets, owners, clients)
+    sheets = read_sheets(path, [*reader.columns, column], request.settings.encoding)
+    batches = encode_groups(reader, sheets, owners, clients)
     doubts.warn()
     return batches
 

@@ -24,8 +24,8 @@ _UNITS = "%$€£¥ \u00a0"
 _ADVICE = "remove the column from this file, or write a schema"
 
 
-def derive(path: Path, sheets: Sequence[Sheet], label: str, client_column: str | None) -> dict[str, Any]:
-    """The values of a `Schema`. Every named column is used, except the one that names clients."""
+def derive(path: Path, sheets: Sequence[Sheet], label: str, *others: str | None) -> dict[str, Any]:
+    """The values of a `Schema`. Every named column is used, except the `others`, which name clients and people."""
     tables = [blocks for sheet in sheets if (blocks := list(sheet.blocks()))]
     if not tables:
         raise FedsketchError(f"{path} holds no rows")
@@ -35,7 +35,7 @@ def derive(path: Path, sheets: Sequence[Sheet], label: str, client_column: str |
     readers = [(Numbers(blocks[0].sheet, decimal, Doubts()), blocks) for blocks in tables]
     columns = {}
     for name in tables[0][0].sheet.header:
-        if name and key(name) != key(client_column or ""):
+        if name and key(name) not in {key(other or "") for other in others}:
             parts = [(numbers, block, block.cells(name)) for numbers, blocks in readers for block in blocks]
             columns[name] = _described(f"column {name!r} of {path}", name, parts, key(name) == key(label))
     return {"label": label, "decimal": decimal, "columns": columns}

@@ -11,12 +11,11 @@ from fedsketch.tasks.folders import key
 from fedsketch.tasks.request import Request
 from fedsketch.tasks.tables.blocks import Block, Sheet
 from fedsketch.tasks.tables.cells import category
-from fedsketch.tasks.tables.features import encode
-from fedsketch.tasks.tables.schema import Schema
+from fedsketch.tasks.tables.reader import Reader
 from fedsketch.tasks.tables.sheets import read_sheets
 
 
-def clients_by_column(request: Request, schema: Schema, path: Path) -> dict[str, Batch]:
+def clients_by_column(request: Request, reader: Reader, path: Path) -> dict[str, Batch]:
     """Each client's examples. A row that holds only a name keeps a client without any on the list."""
     column, clients = request.settings.client_column, dict[str, int]()
     assert column
@@ -26,12 +25,12 @@ def clients_by_column(request: Request, schema: Schema, path: Path) -> dict[str,
             raise block.error(nameless[0], f"column {column!r} names no client")
         cells = block.cells(column)
         rows = np.array([clients.setdefault(category(x), len(clients)) for x in cells.texts.to_pylist()])[cells.codes]
-        if key(column) != key(schema.label):
+        if key(column) != key(reader.label):
             rows[only_named(block, column)] = -1
         return rows
 
-    sheets = read_sheets(path, [*schema.columns, column], request.settings.encoding)
-    return encode_groups(schema, sheets, owners, clients)
+    sheets = read_sheets(path, [*reader.columns, column], request.settings.encoding)
+    return encode_groups(reader, sheets, owners, clients)
 
 
 def only_named(block: Block, column: str) -> np.ndarray:
@@ -41,7 +40,7 @@ def only_named(block: Block, column: str) -> np.ndarray:
 
 
 def encode_groups(
-    schema: Schema, sheets: Sequence[Sheet], owners: Callable[[Block], np.ndarray], names: Collection[str]
+    reader: Reader, sheets: Sequence[Sheet], owners: Callable[[Block], np.ndarray], names: Collection[str]
 ) -> dict[str, Batch]:
     """`owners` gives the place in `names` of each row's client, or -1 to leave the row out. It may add names."""
     found = [np.zeros(0, np.int64)]
@@ -51,7 +50,7 @@ def encode_groups(
         found.append(rows[rows >= 0])
         return block.without(np.flatnonzero(rows < 0))
 
-    inputs, labels = encode(schema, sheets, select)
+    tensors = reader.read(sheets, select)
     clients = torch.from_numpy(np.concatenate(found))
     rows = clients.argsort(stable=True).split(clients.bincount(minlength=len(names)).tolist()) if names else ()
-    return {name: (inputs[own], labels[own]) for name, own in zip(names, rows, strict=True)}
+    return {name: tuple(x[own] for x in tensors) for name, own in zip(names, rows, strict=True)}

@@ -48,6 +48,7 @@ def read(
     classes: Sequence[str] | None = None,
     person: str | None = None,
     keep_empty: bool = False,
+    select: Callable[[Block], Block] = lambda block: block,
 ) -> RawTable:
     """Reads the columns, and any label and person, in one pass. Without `classes` the label is a number.
 
@@ -63,11 +64,11 @@ def read(
         read_labels = partial(_numeric_labels, Numbers(sheet, None, doubts))
         labels_of: Callable[[Block, str], np.ndarray] = read_labels if classes is None else Categories(classes).labels
         block = None
-        for block in sheet.blocks(keep_empty):
+        for block in filter(len, map(select, sheet.blocks(keep_empty))):
             for parts, part in zip((numbers, hashes), _inputs(block, columns, doubts), strict=True):
                 parts.append(part)
             targets += [labels_of(block, label)] if label else []
-            persons += [_persons(block, person)] if person else []
+            persons += [persons_in(block, person)] if person else []
         if block:
             _warn_of_totals(block)
     doubts.warn()
@@ -171,7 +172,8 @@ def _numeric_labels(numbers: Numbers, block: Block, name: str) -> np.ndarray:
     return values.astype(np.float32)
 
 
-def _persons(block: Block, name: str) -> np.ndarray:
+def persons_in(block: Block, name: str) -> np.ndarray:
+    """The 64-bit id of each row's person."""
     cells = block.cells(name)
     _, ids = _meanings(cells, None)
     if not ids.all():

@@ -1,73 +1,106 @@
-"""Turns tables into a Task: classification if the label has categories, else regression."""
+"""Turns tables into a Task: classification if the label has classes, else regression."""
 
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from fedsketch.clipping.batches import Batch
 from fedsketch.errors import FedsketchError
 from fedsketch.problem.objective import Objective
+from fedsketch.problem.recipe import Recipe
 from fedsketch.problem.task import Task
+from fedsketch.settings import flag_name
 from fedsketch.tasks import networks, schemas
 from fedsketch.tasks.classification import cross_entropy, score
 from fedsketch.tasks.folders import by_name, data_files, key
 from fedsketch.tasks.request import Request
 from fedsketch.tasks.roster import Roster
+from fedsketch.tasks.tables import without_schema
 from fedsketch.tasks.tables.blocks import Sheet
 from fedsketch.tasks.tables.declared import declared_clients
 from fedsketch.tasks.tables.derive import derive
 from fedsketch.tasks.tables.features import encode
 from fedsketch.tasks.tables.groups import clients_by_column
+from fedsketch.tasks.tables.header import header_for
+from fedsketch.tasks.tables.reader import Reader, every_row
 from fedsketch.tasks.tables.schema import Schema
 from fedsketch.tasks.tables.sheets import SUFFIXES, read_sheet, read_sheets
 
 
 def load(request: Request) -> Task:
     settings = request.settings
-    model = request.model(networks.FOR_TABLES)
+    has_schema = settings.schema_file or settings.test_data or schemas.FILE in request.files
+    models = [*networks.FOR_TABLES, without_schema.MODEL]
+    model = request.model(models if has_schema else models[::-1])
     public: dict[Path, list[Sheet]] = {}  # a test set that gives the schema is read only once
+    if model == without_schema.MODEL:
+        if settings.schema_file:
+            raise FedsketchError(f"model {model} learns its columns privately: leave out --schema, and give --classes")
+        header = header_for(request)
+        reader, fields = without_schema.reader_for(header), without_schema.fields(header, settings.rounds != 0)
+    else:
+        schema = _schema(request, public)
+        reader, fields = Reader(list(schema.columns), schema.label, partial(encode, schema)), _fields(schema, model)
+    if settings.label and key(settings.label) != key(reader.label):
+        raise FedsketchError(f"label is {settings.label!r}, but the schema's label is {reader.label!r}")
+    if settings.person_column and key(settings.person_column) in map(key, reader.columns):
+        raise FedsketchError(f"the person column {settings.person_column!r} cannot be an input or the label too")
+    roster, test_data = _roster(request, reader, counted=not fields["recipe"].before), None
+    if path := schemas.test_path(request):
+        test_data = reader.read(public.get(path) or read_sheets(path, reader.columns, settings.encoding), every_row)
+        if not len(test_data[0]):
+            raise FedsketchError(f"{path} holds no rows")
+    return Task(test_data=test_data, example="a row of a CSV file", **fields, **roster.fields())
+
+
+def _schema(request: Request, public: dict[Path, list[Sheet]]) -> Schema:
+    settings = request.settings
+    if idle := [name for name in ("classes", "columns", "ignore", "categorical") if getattr(settings, name)]:
+        raise FedsketchError(
+            f"{flag_name(idle[0])} goes only with --model {without_schema.MODEL}: the schema says that"
+        )
 
     def derived(path: Path) -> dict[str, Any]:
         if not settings.label:
             raise FedsketchError("task csv needs --label, the column to predict")
         public[path] = [sheet.in_memory() for sheet in read_sheets(path, [settings.label], settings.encoding)]
-        return derive(path, public[path], settings.label, settings.client_column)
+        return derive(path, public[path], settings.label, settings.client_column, settings.person_column)
 
-    schema = schemas.resolve(request, Schema, derived)
-    if settings.label and key(settings.label) != key(schema.label):
-        raise FedsketchError(f"label is {settings.label!r}, but the schema's label is {schema.label!r}")
-    roster, test_data = _roster(request, schema), None
-    if path := schemas.test_path(request):
-        test_data = encode(schema, public.get(path) or read_sheets(path, schema.columns, settings.encoding))
-        if not len(test_data[0]):
-            raise FedsketchError(f"{path} holds no rows")
+    return schemas.resolve(request, Schema, derived)
+
+
+def _fields(schema: Schema, model: str) -> dict[str, Any]:
+    """The part of a Task that concerns its model."""
     inputs, target = sum(column.width for column in schema.features.values()), schema.target
-    regression = None if target.categories else _regression(target.scale[1])
-    return Task(
-        build_model=partial(networks.FOR_TABLES[model], inputs, target.width),
-        loss=regression.loss if regression else cross_entropy,
-        score=regression.score if regression else score,
-        test_data=test_data,
-        model=model,
-        example="a row of a CSV file",
-        files=schemas.files_of(schema),
-        **roster.fields(),
-    )
+    fields = {
+        "build_model": partial(networks.FOR_TABLES[model], inputs, target.width),
+        "model": model,
+        "files": schemas.files_of(schema),
+    }
+    if target.categories:
+        return fields | {"loss": cross_entropy, "score": score, "recipe": Recipe(outputs=target.width)}
+    centre, unit = target.scale
+
+    def in_label_units(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+        return model(batch[0]).double() * unit + centre, batch[1].double() * unit + centre
+
+    objective = Objective(nn.MSELoss(), {"absolute_error": lambda outputs, targets: (outputs - targets).abs() * unit})
+    recipe = Recipe(outputs=1, label_scale=lambda _: (centre, unit), in_label_units=in_label_units)
+    return fields | {"loss": objective.loss, "score": objective.score, "recipe": recipe}
 
 
-def _regression(unit: float) -> Objective:
-    return Objective(nn.MSELoss(), {"absolute_error": lambda outputs, targets: (outputs - targets).abs() * unit})
-
-
-def _roster(request: Request, schema: Schema) -> Roster:
+def _roster(request: Request, reader: Reader, counted: bool) -> Roster:
     settings = request.settings
+    reader = reader.with_ids(settings.person_column) if settings.person_column else reader
     if settings.client_column:
         find = declared_clients if request.node and settings.ledger else clients_by_column
-        return Roster(request, partial(find, request, schema), lambda batch: batch, encode(schema, []))
+        return Roster(request, partial(find, request, reader), lambda batch: batch, reader.read([], every_row), counted)
     return Roster[Path | None](
         request,
         lambda path: by_name(data_files(path, SUFFIXES)),
-        lambda path: encode(schema, [read_sheet(path, schema.columns, settings.encoding)] if path else []),
+        lambda path: reader.read([read_sheet(path, reader.columns, settings.encoding)] if path else [], every_row),
         None,
+        counted,
     )

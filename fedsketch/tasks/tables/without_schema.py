@@ -1,0 +1,79 @@
+"""The task of a table that has no schema: the additive model, whose first stages learn the columns privately."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fedsketch.clipping.batches import Batch
+from fedsketch.problem.recipe import Features, Recipe
+from fedsketch.tasks import schemas
+from fedsketch.tasks.tables import additive, raw
+from fedsketch.tasks.tables.additive import Additive
+from fedsketch.tasks.tables.blocks import Sheet
+from fedsketch.tasks.tables.header import Header
+from fedsketch.tasks.tables.reader import Reader, Select
+
+MODEL = "additive"
+_DESCRIBING = 2  # the first stages, which are all that a run without training plays
+_DEFAULTS = {
+    "rounds": additive.ROUNDS,
+    "clip_norm": additive.CLIP_NORM,
+    "lr": additive.LEARNING_RATE,
+    "lr_schedule": "constant",
+    "momentum": additive.MOMENTUM,
+    "compression": 1.0,
+}
+
+
+def reader_for(header: Header) -> Reader:
+    def read(sheets: Sequence[Sheet], select: Select) -> tuple[Tensor, ...]:
+        table = raw.read(sheets, header.inputs, label=header.label, classes=header.classes, select=select)
+        assert table.labels is not None
+        return table.numbers, table.hashes, table.labels
+
+    return Reader([*header.inputs, header.label], header.label, read)
+
+
+def build_model(header: Header) -> Additive:
+    return Additive([name in header.categorical for name in header.inputs], header.classes and len(header.classes))
+
+
+def _score(model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+    assert isinstance(model, Additive)
+    outputs, targets = model(batch[0], batch[1]), batch[2]
+    if model.classes:
+        return {"accuracy": outputs.argmax(1) == targets, "loss": F.cross_entropy(outputs, targets, reduction="none")}
+    return {"absolute_error": (outputs - targets).abs(), "loss": ((outputs - targets) / model.label_scale).square()}
+
+
+def _features(model: nn.Module, batch: Batch) -> Batch:
+    assert isinstance(model, Additive)
+    return model.features(batch[0], batch[1]), batch[2]
+
+
+def _label_scale(model: nn.Module) -> tuple[float, float]:
+    assert isinstance(model, Additive)
+    return float(model.label_mean), float(model.label_scale)
+
+
+def fields(header: Header, trains: bool) -> dict[str, Any]:
+    """The part of a Task that concerns its model."""
+    recipe = Recipe(
+        before=additive.stages() if trains else additive.stages()[:_DESCRIBING],
+        after=additive.final_stages() if trains else (),
+        features=Features(_features, additive.loss_on_features),
+        defaults=_DEFAULTS,
+        outputs=len(header.classes) if header.classes else 1,
+        label_scale=_label_scale,
+    )
+    return {
+        "build_model": partial(build_model, header),
+        "loss": additive.loss,
+        "score": _score,
+        "model": MODEL,
+        "files": schemas.files_of(header, schemas.HEADER),
+        "recipe": recipe,
+    }
