@@ -3,11 +3,10 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
-from dp_accounting.pld import privacy_loss_distribution
-from scipy.optimize import brentq
-from scipy.stats import binom
+import scipy
 
 from fedsketch.errors import FedsketchError
 from fedsketch.privacy.gaussian import gaussian_delta, gaussian_epsilon
@@ -34,7 +33,9 @@ def _interval(multiplier: float, rate: float, rounds: int) -> float:
 
 
 @functools.lru_cache(maxsize=4)
-def _one_round(multiplier: float, rate: float, interval: float) -> privacy_loss_distribution.PrivacyLossDistribution:
+def _one_round(multiplier: float, rate: float, interval: float) -> Any:
+    from dp_accounting.pld import privacy_loss_distribution  # it takes a second, and a node seldom needs it
+
     return privacy_loss_distribution.from_gaussian_mechanism(
         multiplier, sampling_prob=rate, value_discretization_interval=interval, pessimistic_estimate=True
     )
@@ -74,6 +75,7 @@ def epsilon_if_turns_are_seen(multiplier: float, rate: float, rounds: int, delta
     reach = 12 * math.sqrt(mean * (1 - rate)) + 50
     least, most = max(1, math.floor(mean - reach)), min(rounds, math.ceil(mean + reach))
     turns = np.arange(least, most + 1)
+    binom = scipy.stats.binom
     chances, shifts = binom.pmf(turns, rounds, rate), np.sqrt(turns) / multiplier
     # Numbers of turns outside that range count as a total loss, but for none at all, which shows nothing.
     outside = binom.sf(most, rounds, rate) + (binom.cdf(least - 1, rounds, rate) if least > 1 else 0)
@@ -86,7 +88,7 @@ def epsilon_if_turns_are_seen(multiplier: float, rate: float, rounds: int, delta
         return 0.0
     if excess(MOST_EPSILON) > 0:
         return math.inf
-    return float(brentq(excess, 0, MOST_EPSILON, xtol=_SLACK / 10)) + _SLACK
+    return float(scipy.optimize.brentq(excess, 0, MOST_EPSILON, xtol=_SLACK / 10)) + _SLACK
 
 
 @functools.lru_cache(maxsize=256)
@@ -131,7 +133,7 @@ def least_multiplier(target: float, epsilon_at: Callable[[float], float], rounds
         if low == LEAST_MULTIPLIER or target >= MOST_EPSILON:
             raise FedsketchError(f"epsilon {target:g} is too large to protect anyone: lower it, or use --no-privacy")
         low, high = max(low / 2, LEAST_MULTIPLIER), low
-    multiplier = float(brentq(excess, low, high, rtol=1e-4))
+    multiplier = float(scipy.optimize.brentq(excess, low, high, rtol=1e-4))
     while excess(multiplier) > 0:
         multiplier *= 1 + 2e-4
     return multiplier

@@ -8,7 +8,7 @@ import functools
 from typing import Any
 
 import numpy as np
-from scipy.optimize import brentq
+import scipy
 from scipy.special import log_ndtr, ndtr
 
 _ROUNDING = 1e-11  # of the larger of delta's two terms, which nearly cancel; they err by up to 1e-13
@@ -23,7 +23,7 @@ def gaussian_epsilon(mu: float, delta: float) -> float:
     """Epsilon at `delta`, for telling apart two Gaussians that are `mu` deviations apart."""
     if mu <= 0 or gaussian_delta(mu, 0) <= delta:
         return 0.0
-    return float(brentq(lambda epsilon: gaussian_delta(mu, epsilon) - delta, 0, mu * (mu + 10)))
+    return float(scipy.optimize.brentq(lambda epsilon: gaussian_delta(mu, epsilon) - delta, 0, mu * (mu + 10)))
 
 
 @functools.lru_cache(maxsize=256)
