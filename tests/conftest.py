@@ -1,6 +1,9 @@
+import atexit
+import gc
 import importlib.util
 import os
 import sysconfig
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,6 +22,8 @@ settings.load_profile("seeded")
 
 # Commands that the tests start come from this environment, activated or not.
 os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+_paths = [str(Path(__file__).parent / "startup"), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
@@ -31,6 +36,23 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+    # One worker then waits for the engines while the others compute, and no long test is left for the end.
+    items.sort(key=lambda item: (not item.get_closest_marker("engine"), item.path.name != "test_deployment.py"))
+    gc.collect()
+    gc.freeze()  # later collections need not walk through the imported libraries
+    gc.set_threshold(10_000)
+
+
+def pytest_unconfigure():
+    """Triton reports as leaks the objects that are still frozen at the end."""
+    atexit.unregister(gc.freeze)
+    gc.unfreeze()
+
+
+def pytest_runtest_setup(item):
+    """The engines run against time-outs, so the workers that compute beside them give way."""
+    if hasattr(item.config, "workerinput") and not item.get_closest_marker("engine"):
+        os.nice(max(0, 5 - os.nice(0)))
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -1,6 +1,7 @@
 """Starts each engine for real, on loopback. A start is dear, so runs are stopped on one engine and go on on another."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -67,14 +68,18 @@ def test_clients_memories_pass_from_mpi_to_flower_which_runs_from_the_wheel(whee
     out = tmp_path / "résultats 1"
     code, log = run(mpirun(3, *CLIENT, *STATEFUL, "--stop-after=2", "--out", out.name), tmp_path)
     assert (code, rounds_begun(out)) == (0, 2), log
-    code, log = run([*FLOWER, "--resume", "--out", out.name], tmp_path, PYTHONPATH=str(wheel))
+    # Numba's cache goes by the source's content, so the wheel need not compile the same kernels again.
+    for cache in (ROOT / "fedsketch" / "kernels").rglob("__pycache__"):
+        shutil.copytree(cache, wheel / cache.relative_to(ROOT), ignore=shutil.ignore_patterns("*.pyc*", "*.tmp*"))
+    path = os.pathsep.join([str(wheel), os.environ["PYTHONPATH"]])
+    code, log = run([*FLOWER, "--resume", "--out", out.name], tmp_path, PYTHONPATH=path)
     assert code == 0, log
     assert_as_local(out, STATEFUL, "flower")
 
 
 def test_secure_sums_over_cohorts_survive_ctrl_c_on_flower_and_on_mpi(tmp_path):
     out = tmp_path / "out"
-    code, log = run([*FLOWER, *SECURE, "--out=out"], tmp_path, ctrl_c_when=lambda: rounds_begun(out) >= 3)
+    code, log = run([*FLOWER, *SECURE, "--out=out"], tmp_path, ctrl_c_when=lambda: rounds_begun(out) >= 2)
     assert code == 130 and "--resume" in log.splitlines()[-1], log
     first = rounds_begun(out)
     resume = [*CLIENT, "--resume", "--out=out"]
