@@ -1,14 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 ARGS ?=
+INSTALL ?= $(BIN)/python -m pip install
 
 .PHONY: run test lint gpu
 
 run: .venv/package
 	$(BIN)/fedsketch run $(ARGS)
 
+# Three workers suit two cores: one starts the engines, and waits for them half the time.
 test: .venv/tools
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: .venv/tools
 	$(BIN)/ruff check .
@@ -19,11 +21,13 @@ lint: .venv/tools
 gpu:
 	$(PYTHON) -m experiments.gpu $(ARGS)
 
-.venv/package: pyproject.toml requirements-dev.txt
+.venv/bin/pip:
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint requirements-dev.txt --editable '.[mpi]'
+
+.venv/package: pyproject.toml requirements-dev.txt | .venv/bin/pip
+	$(INSTALL) --quiet --constraint requirements-dev.txt --editable '.[mpi]'
 	touch $@
 
 .venv/tools: .venv/package
-	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt
+	$(INSTALL) --quiet --requirement requirements-dev.txt
 	touch $@
