@@ -8,8 +8,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import dp_accounting
-
 from fedsketch.privacy.gaussian import gaussian_epsilon, largest_mu
 
 
@@ -28,6 +26,10 @@ class Release:
 
 @functools.lru_cache(maxsize=1024)
 def _divergence(multiplier: float, rate: float, order: int) -> float:
+    if rate == 1:
+        return order / (2 * multiplier**2)
+    import dp_accounting  # it takes a second, and a node seldom needs it
+
     event = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(multiplier))
     return float(dp_accounting.rdp.RdpAccountant([order]).compose(event).rdp[0])
 
