@@ -31,7 +31,7 @@ from fedsketch.tasks.tables import raw
 _WORDS = ["north", "south", "east"]
 
 
-def write(path: Path, rows: int, columns: int) -> None:
+def write(path: Path, rows: int, columns: int, decimals: bool = False) -> None:
     """Writes a table whose first column is its label, and its schema beside it."""
     random, table, schema = np.random.default_rng(0), {}, {}
     for place in range(columns):
@@ -40,7 +40,7 @@ def write(path: Path, rows: int, columns: int) -> None:
             (lambda: random.normal(50, 10, rows).round(4), {"mean": 50, "deviation": 10}),
             (lambda: pa.array(random.integers(100, size=rows), mask=random.random(rows) < 0.05), {"range": [0, 99]}),
         ]
-        make, schema[f"c{place}"] = kinds[place % 3]
+        make, schema[f"c{place}"] = kinds[min(place, 1) if decimals else place % 3]
         table[f"c{place}"] = make()
     (pyarrow.csv.write_csv if path.suffix == ".csv" else pyarrow.parquet.write_table)(pa.table(table), path)
     path.with_suffix(".toml").write_text(tomli_w.dumps({"label": "c0", "columns": schema}))
@@ -74,12 +74,13 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("--columns", type=int, nargs="+", default=[20])
     parser.add_argument("--formats", nargs="+", choices=["csv", "parquet"], default=["csv", "parquet"])
+    parser.add_argument("--decimals", action="store_true", help="make every input a decimal")
     options = parser.parse_args()
     print("| Format | Rows | Columns | Reader | Seconds | Result, MB | Peak / result |\n" + "|---" * 7 + "|")
     for kind, rows, columns in itertools.product(options.formats, options.rows, options.columns):
         with tempfile.TemporaryDirectory() as folder:
             path, small = Path(folder, f"table.{kind}"), Path(folder, f"small.{kind}")
-            alone(write, path, rows, columns)
+            alone(write, path, rows, columns, options.decimals)
             alone(write, small, 100, 3)
             for read in (with_schema, without_schema, with_pandas):
                 seconds, size, peak = alone(measure, read, path, small)

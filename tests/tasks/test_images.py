@@ -8,8 +8,9 @@ from PIL import Image
 import fedsketch
 from fedsketch import FedsketchError
 from fedsketch.settings import parse
-from fedsketch.tasks import load_task
+from fedsketch.tasks import limits, load_task
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*the same content")
 RAMP = np.arange(48, dtype=np.uint8).reshape(6, 8) * 5
 
 
@@ -70,3 +71,41 @@ def test_a_picture_that_cannot_be_used_is_named(values, name, words):
     (values["data_dir"] / name).write_text("no picture")
     with pytest.raises(FedsketchError, match=words):
         fedsketch.load_task("images", **values).client_data(0)
+
+
+def declared(values, schema):
+    path = values["test_data"].with_name("schema.toml")
+    path.write_text(f'classes = ["cat", "bär"]\nheight = 6\nwidth = 8\nchannels = 1\n{schema}')
+    return fedsketch.load_task("images", data_dir=values["data_dir"], schema=path, unit="client")
+
+
+def test_twelve_bits_in_a_file_of_sixteen_are_declared(values):
+    save(values["data_dir"] / "b/cat/2.png", RAMP.astype(np.uint16) * 16)
+    with pytest.warns(UserWarning, match="nearly black: put bits = 12 in the schema"):
+        declared(values, "")
+    with pytest.warns(UserWarning, match="cut off: put bits = 12"):
+        declared(values, "bits = 10")
+    assert torch.equal(*declared(values, "bits = 12").client_data(1)[0])
+
+
+def test_unusual_tiffs_read_as_they_look_or_are_refused_with_the_cause(values):
+    folder = values["data_dir"] / "b" / "cat"
+    save(folder / "2.tif", 65535 - RAMP.astype(np.uint16) * 257, tiffinfo={262: 0})
+    Image.fromarray(RAMP).convert("RGB").convert("LAB").save(folder / "3.tif")
+    pixels, _ = declared(values, "").client_data(1)
+    torch.testing.assert_close(pixels, pixels[:1].expand(3, 1, 6, 8), atol=0.02, rtol=0)
+    save(folder / "4.tif", RAMP.astype(np.uint16), tiffinfo={339: 2})
+    with pytest.raises(FedsketchError, match="has signed pixels"):
+        declared(values, "")
+
+
+def test_copies_a_truncated_picture_and_too_many_pixels_are_found_at_the_start(values, monkeypatch):
+    with pytest.warns(UserWarning, match="have the same content"):
+        declared(values, "")
+    path = values["data_dir"] / "b/cat/1.png"
+    path.write_bytes(path.read_bytes()[:50])
+    with pytest.raises(FedsketchError, match="cannot read the picture"):
+        declared(values, "")
+    monkeypatch.setattr(limits, "most_bytes", lambda: 300)
+    with pytest.raises(FedsketchError, match=r"2 pictures of 8 x 6 .* lower the schema's height"):
+        declared(values, "")

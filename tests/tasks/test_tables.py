@@ -117,7 +117,7 @@ def test_an_unknown_category_counts_as_missing_with_a_warning(tmp_path):
         torch.testing.assert_close(load(tmp_path, CLEAN.replace("1000,", "1000,Basel")).client_data(0), EXPECTED)
 
 
-@pytest.mark.filterwarnings("ignore:.*count as missing")
+@pytest.mark.filterwarnings("ignore:.*count as missing", "ignore:.*far off")
 @given(
     cells=st.lists(st.sampled_from(["1.5", "1,5", "1.234,5", "1,234.5", "7", "", '"', "2,500"]), min_size=2, max_size=2)
 )

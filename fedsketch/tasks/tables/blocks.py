@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import torch
 
 from fedsketch.errors import FedsketchError
 from fedsketch.tasks.folders import key
@@ -118,6 +119,14 @@ class Doubts:
     def warn(self) -> None:
         for (*_, outcome), (first, count) in self._found.items():
             warnings.warn(f"{first}; {count} such {outcome}", stacklevel=1)
+
+
+def joined(parts: list[np.ndarray]) -> torch.Tensor:
+    """The blocks' arrays as one contiguous tensor. The list is emptied, to free their memory."""
+    whole = np.empty((sum(map(len, parts)), *parts[0].shape[1:]), parts[0].dtype)
+    np.concatenate(parts, out=whole)
+    parts.clear()
+    return torch.from_numpy(whole)
 
 
 def require_fit(sheets: Sequence[Sheet], bytes_in_a_row: int) -> None:

@@ -13,7 +13,7 @@ from fedsketch.tasks.folders import key
 MISSING = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "?", "-"])
 LARGEST = 1e30
 DOUBTFUL = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"  # its mark may also separate thousands
-_PLAIN = r"^[+-]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][+-]?\d+)?$"
+_WITH_EXPONENT = r"^[+-]?(?:\d+\.?\d*|\.\d+)[eE][+-]?\d+$"
 _GAPS = "'\u2019 \u00a0\u202f\u2009"
 _MADE_OF_DIGITS = f"^[-+\u2212]?[0-9.,{_GAPS}]+(?:[eE][-+\u2212]?[0-9]+)?$"
 
@@ -94,10 +94,8 @@ class Cells:
         """`readings` for all the distinct values at once, with NaN where a mark gives none."""
         if self._stored_as_numbers:
             return dict.fromkeys(".,", as_numpy(self._values.cast(pa.float64(), safe=False)))
-        plain = matches(self.texts, _PLAIN)
-        found = {mark: np.full(len(plain), np.nan) for mark in ".,"}
-        if plain.any():
-            found["."][plain], found[","][plain] = _plain_numbers(self.texts.filter(plain))
+        plain, *values = _plain_numbers(self.texts)
+        found = dict(zip(".,", values, strict=True))
         if len(others := np.flatnonzero(~plain)):
             others = others[matches(self.texts.take(others), _MADE_OF_DIGITS)]
             for place, text in zip(others, self.texts.take(others).to_pylist(), strict=True):
@@ -106,16 +104,30 @@ class Cells:
         return found
 
 
-def _plain_numbers(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """Reads numbers that have at most one mark, with a decimal point and with a decimal comma."""
-    offsets = np.frombuffer(texts.buffers()[1], np.int32)[texts.offset :][: len(texts) + 1]
-    characters = np.frombuffer(texts.buffers()[2], np.uint8)[: offsets[-1]]
-    commas = np.zeros(len(texts), bool)
+def _plain_numbers(texts: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Which texts are numbers with at most one mark, and their values under a decimal point and a decimal comma.
+
+    Counting a text's digits settles most, and is several times faster than a regular expression.
+    """
+    _, offsets, data = texts.buffers()
+    offsets = np.frombuffer(offsets, np.int32)[texts.offset :][: len(texts) + 1].astype(np.intp)
+    characters = np.append(np.frombuffer(data or b"", np.uint8)[: offsets[-1]], np.zeros(2, np.uint8))
+    commas = None
     if (characters == ord(",")).any():
         commas, texts = as_numpy(pc.match_substring(texts, ",")), pc.replace_substring(texts, ",", ".")
-    values, place = as_numpy(texts.cast(pa.float64())), as_numpy(pc.find_substring(texts, "."))
-    doubtful = (place > 0) & (place == np.diff(offsets) - 4) & (np.abs(values) >= 1)
-    doubtful[doubtful] = matches(texts.filter(doubtful), DOUBTFUL)
+    starts, lengths, place = offsets[:-1], np.diff(offsets), as_numpy(pc.find_substring(texts, "."))
+    digits = np.add.reduceat(characters - ord("0") < 10, offsets, dtype=np.int32)[:-1] * (lengths > 0)
+    signed = (characters[starts] == ord("-")) | (characters[starts] == ord("+"))
+    plain = (digits > 0) & (digits == lengths - signed - (place >= 0))
+    whole_digits = place - signed
+    doubtful = plain & (place == lengths - 4) & (whole_digits >= 1) & (whole_digits <= 3)
+    doubtful &= characters[starts + signed] != ord("0")
+    if (rest := ~plain & (digits > 0)).any():
+        plain[rest] = matches(texts.filter(rest), _WITH_EXPONENT)
+    values = np.full(len(texts), np.nan)
+    values[plain] = as_numpy((texts if plain.all() else texts.filter(plain)).cast(pa.float64()))
     otherwise = np.where(place < 0, values, np.nan)
     otherwise[doubtful] = np.rint(1000 * values[doubtful])
-    return np.where(commas, otherwise, values), np.where(commas, values, otherwise)
+    if commas is None:
+        return plain, values, otherwise
+    return plain, np.where(commas, otherwise, values), np.where(commas, values, otherwise)

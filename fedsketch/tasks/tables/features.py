@@ -4,10 +4,9 @@ import warnings
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from fedsketch.tasks.tables.blocks import Block, Doubts, Sheet, require_fit
+from fedsketch.tasks.tables.blocks import Block, Doubts, Sheet, joined, require_fit
 from fedsketch.tasks.tables.categories import Categories
 from fedsketch.tasks.tables.cells import category
 from fedsketch.tasks.tables.numbers import Numbers
@@ -34,7 +33,7 @@ def encode(
             inputs.append(encoder.inputs(block))
             labels.append(encoder.labels(block))
         encoder.finish()
-    return torch.from_numpy(np.concatenate(inputs)), torch.from_numpy(np.concatenate(labels))
+    return joined(inputs), joined(labels)
 
 
 def features(schema: Schema, sheet: Sheet) -> Tensor:
@@ -43,7 +42,7 @@ def features(schema: Schema, sheet: Sheet) -> Tensor:
     encoder.begin(sheet)
     inputs = [np.zeros((0, encoder.width), np.float32), *map(encoder.inputs, sheet.blocks(keep_empty=True))]
     encoder.finish()
-    return torch.from_numpy(np.concatenate(inputs))
+    return joined(inputs)
 
 
 class _Encoder:
@@ -64,18 +63,18 @@ class _Encoder:
 
     def inputs(self, block: Block) -> np.ndarray:
         """A scaled number, or a 1 at the category. A missing value is all zeros."""
-        inputs, start = np.zeros((len(block), self.width), np.float32), 0
+        inputs, start = np.zeros((self.width, len(block)), np.float32), 0  # a column at a time is faster
         self._first_line = self._first_line or block.lines[0]
         for name, column in self._features.items():
             if column.categories:
                 places = self._places(block, name)
                 rows = np.flatnonzero(places >= 0)
-                inputs[rows, start + places[rows]] = 1
+                inputs[start + places[rows], rows] = 1
             else:
                 values = self._scaled(block, name, column)
-                inputs[:, start] = np.where(np.isnan(values), 0, values)
+                inputs[start] = np.where(np.isnan(values), 0, values)
             start += column.width
-        return inputs
+        return inputs.T
 
     def labels(self, block: Block) -> np.ndarray:
         name = self._schema.label

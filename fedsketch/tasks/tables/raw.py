@@ -13,12 +13,11 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
-import torch
 from torch import Tensor
 
 from fedsketch.tasks.folders import key
 from fedsketch.tasks.tables import dates
-from fedsketch.tasks.tables.blocks import Block, Doubts, Sheet, require_fit
+from fedsketch.tasks.tables.blocks import Block, Doubts, Sheet, joined, require_fit
 from fedsketch.tasks.tables.categories import Categories
 from fedsketch.tasks.tables.cells import LARGEST, MISSING, Cells, matches
 from fedsketch.tasks.tables.numbers import Numbers
@@ -73,7 +72,7 @@ def read(
             _warn_of_totals(block)
     doubts.warn()
     return RawTable(
-        _joined(numbers), _joined(hashes), _joined(targets) if label else None, _joined(persons) if person else None
+        joined(numbers), joined(hashes), joined(targets) if label else None, joined(persons) if person else None
     )
 
 
@@ -103,7 +102,7 @@ def _inputs(block: Block, columns: Sequence[str], doubts: Doubts) -> tuple[np.nd
         values, wide = _meanings(cells, block.sheet.delimiter)
         numbers[place], hashes[place] = values[cells.codes], _shortened(wide)[cells.codes]
         _note_doubts(partial(doubts.add, block, name, cells), cells, block.sheet.delimiter, values, wide)
-    return numbers.T.copy(), hashes.T.copy()
+    return numbers.T, hashes.T
 
 
 def _meanings(cells: Cells, delimiter: str | None) -> tuple[np.ndarray, np.ndarray]:
@@ -179,9 +178,3 @@ def persons_in(block: Block, name: str) -> np.ndarray:
     if not ids.all():
         raise block.error(cells.first(ids == 0)[0], f"column {name!r} names no person")
     return ids.view(np.int64)[cells.codes]
-
-
-def _joined(parts: list[np.ndarray]) -> Tensor:
-    whole = np.concatenate(parts)
-    parts.clear()
-    return torch.from_numpy(whole)
