@@ -5,27 +5,32 @@ import dataclasses
 import torch
 from torch import nn
 
+from fedsketch.config import planning
+from fedsketch.config.plugins import method_named
 from fedsketch.config.preparation import prepare
 from fedsketch.engines.local import LocalLink
 from fedsketch.federation import wire
 from fedsketch.federation.clients import Clients
 from fedsketch.federation.hub import Hub
-from fedsketch.methods import METHODS
 from fedsketch.problem.scoring import mean_scores
 from fedsketch.problem.task import Task
-from fedsketch.settings import parse
+from fedsketch.settings import BUILT_IN, parse
 from fedsketch.tasks import classification, load_task
 
 CPU = torch.device("cpu")
+METHODS = {name: type(method_named(name)) for name in BUILT_IN["method"]}
 
 
 def federation_on(task, /, device="cpu", **values):
     """Toy tasks get the defaults of digits."""
     job = prepare(parse({"device": str(device), **values}), "local", task)
-    setup = job.server.setup
-    return job.server, Clients(
-        setup, job.task, range(job.task.clients), job.server.replica.device, setup.settings.ledger
-    )
+    server, held = job.server, range(job.task.clients)
+    return server, Clients(server.setup, job.task, held, server.replica.device, job.settings.ledger, is_the_server=True)
+
+
+def settings_of(party):
+    """Those of a server or of clients, with all their defaults, as they travel."""
+    return planning.from_json(party.setup.text)[0]
 
 
 def federation(**values):
@@ -114,7 +119,7 @@ def tables_in(messages):
 
 def train(server, clients):
     play(server, LocalLink([clients]))
-    return mean_scores(load_task(server.setup.settings), server.replica.model)["accuracy"]
+    return mean_scores(load_task(settings_of(server)), server.replica.model)["accuracy"]
 
 
 def with_data(task, client, data):
