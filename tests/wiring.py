@@ -1,19 +1,28 @@
 """A server and its clients, wired by hand so that tests can look at every message."""
 
 import dataclasses
+import functools
+import types
 
 import torch
 from torch import nn
 
-from fedsketch.config import planning
-from fedsketch.config.plugins import method_named
+from fedsketch.config import planning, workers
+from fedsketch.config.builder import build
+from fedsketch.config.nodes import NodeConfig
+from fedsketch.config.plugins import choose, method_named
 from fedsketch.config.preparation import prepare
 from fedsketch.engines.local import LocalLink
+from fedsketch.engines.node import Node
 from fedsketch.federation import wire
 from fedsketch.federation.clients import Clients
 from fedsketch.federation.hub import Hub
+from fedsketch.privacy.mechanisms import MECHANISMS
+from fedsketch.privacy.mechanisms.base import Bounded
+from fedsketch.privacy.mechanisms.plain import PlainMechanism
 from fedsketch.problem.scoring import mean_scores
 from fedsketch.problem.task import Task
+from fedsketch.queries.gradients import Gradients
 from fedsketch.settings import BUILT_IN, parse
 from fedsketch.tasks import classification, load_task
 
@@ -31,6 +40,22 @@ def federation_on(task, /, device="cpu", **values):
 def settings_of(party):
     """Those of a server or of clients, with all their defaults, as they travel."""
     return planning.from_json(party.setup.text)[0]
+
+
+def setup_for(settings, plan):
+    return build(settings, plan, choose(settings))
+
+
+def start_with(server, text):
+    """The server's start, with other settings or another plan in it."""
+    start = wire.decode(server.start())
+    start.tensors["setup"] = wire.pack_bytes(text.encode())
+    return start
+
+
+def node_for(index, count, own, task=None, **options):
+    """`own` are its operator's settings."""
+    return Node(NodeConfig(index, count, parse(own), task, **options))
 
 
 def federation(**values):
@@ -111,6 +136,41 @@ def transcript(server, clients):
     link = Recording([clients])
     play(server, link)
     return link.messages[2:]
+
+
+def observed_totals(server):
+    """A list that gains the parts of each round's noisy sum, with its multiplier. The server no longer adapts."""
+    seen = []
+    server.controllers = [types.SimpleNamespace(observe=lambda *observed: seen.append(observed) or {})]
+    return seen
+
+
+def around_local_noise(monkeypatch, wrapper):
+    """Under any mechanism, a client releases `wrapper(add_noise, table, client, step)` for its clipped sum."""
+
+    def wrapped(mechanism, real, bounded, client, step, members=1):
+        def add_noise(table):
+            return real(mechanism, Bounded(table), client, step, members)
+
+        return wrapper(add_noise, bounded.values, client, step)
+
+    for kind, real in [(kind, kind.add_local_noise) for kind in MECHANISMS.values()]:
+        monkeypatch.setattr(kind, "add_local_noise", functools.partialmethod(wrapped, real))
+
+
+def use_the_ordinary_clipper(monkeypatch):
+    """A fault: clients that are built from now on clip as for a trusted server, in passes that follow their data."""
+    monkeypatch.setattr(workers, "StrictGradients", lambda model, loss, data, _: Gradients(model, loss, data, None))
+
+
+def remove_norm_limits(monkeypatch):
+    """A fault: the server scales no upload down."""
+    monkeypatch.setattr(PlainMechanism, "limits", lambda *_: {})
+
+
+def encoding_of(server):
+    """How uploads travel in its round."""
+    return server.setup.plan.mechanism.encoding(server.replica.spec())
 
 
 def tables_in(messages):

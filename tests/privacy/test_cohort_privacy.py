@@ -8,12 +8,14 @@ import torch
 
 from fedsketch import FedsketchError
 from fedsketch.config.defaults import resolve
+from fedsketch.config.plugins import choose
 from fedsketch.config.preparation import prepare
 from fedsketch.engines import local
 from fedsketch.federation import wire
 from fedsketch.federation.wire import Kind
 from fedsketch.privacy import accounting
 from fedsketch.privacy.ledger import Ledger, LedgerTerms
+from fedsketch.privacy.mechanisms.base import Spec
 from fedsketch.privacy.plan import Plan
 from fedsketch.settings import parse, read_file
 from tests.gaussians import assert_deviation
@@ -77,11 +79,12 @@ def test_public_cohorts_earn_no_amplification_and_the_server_cannot_change_them(
 def test_correlated_noise_is_one_gaussian_mechanism_a_cycle(bands, restart):
     """A round is hidden as by noise of deviation 1 / sqrt(its entry in the inverse covariance)."""
     plan = Plan(1 / 6, 12, 1.0, "server", 2.0, 1e-5, 0, unit="client", clients=60, cycle=6, bands=bands)
-    noised, rows = plan.server_noise(), []
+    mechanism, rows, zeros = plan.mechanism, [], torch.zeros(100_000, dtype=torch.float64)
     for round in range(12):
         if round == restart:  # a new process has other secrets
-            noised = dataclasses.replace(plan, repeatable_seed=1).server_noise()
-        rows.append(noised(torch.zeros(100_000, dtype=torch.float64), round))
+            mechanism = dataclasses.replace(plan, repeatable_seed=1).mechanism
+        spec = Spec(round, cells=len(zeros), counts=0, units=10, members=10, bits=32, like=zeros, context="")
+        rows.append(mechanism.add_central_noise({"table": zeros.clone()}, spec)["table"])
     noise = torch.stack(rows)
     hiding = noise.cov().inverse().diagonal().rsqrt()
     assert hiding.min() == pytest.approx(2, rel=0.01)
@@ -120,7 +123,8 @@ def test_cyclic_cohorts_give_each_client_one_turn_a_cycle_under_one_hash():
     ids=str,
 )
 def test_public_cohorts_take_turns_by_default_where_they_can(values, cohorts):
-    settings = resolve(parse({"task": "csv", "unit": "client", "clients": 2000} | values), 0)
+    asked = parse({"task": "csv", "unit": "client", "clients": 2000} | values)
+    settings = resolve(asked, choose(asked), 0)
     assert (settings.cohorts, settings.bands) == (cohorts, None)
     assert settings.compression == ("auto" if settings.privacy else 1)
 

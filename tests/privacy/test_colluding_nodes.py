@@ -14,17 +14,26 @@ from fedsketch.config.preparation import prepare
 from fedsketch.engines import local
 from fedsketch.engines.driver import drive
 from fedsketch.engines.local import LocalLink
-from fedsketch.engines.node import Node
 from fedsketch.federation import wire
 from fedsketch.federation.clients import Clients
 from fedsketch.federation.hub import Done
-from fedsketch.federation.setup import Setup
 from fedsketch.privacy import accounting
 from fedsketch.privacy.ledger import Ledger, LedgerTerms
 from fedsketch.privacy.plan import Plan
 from fedsketch.settings import parse
 from tests.gaussians import assert_deviation
-from tests.wiring import CPU, federation_on, play, toy_task, wide_task
+from tests.wiring import (
+    CPU,
+    around_local_noise,
+    federation_on,
+    node_for,
+    observed_totals,
+    play,
+    setup_for,
+    start_with,
+    toy_task,
+    wide_task,
+)
 
 RUN = {"noise": "shared", "unit": "client", "method": "none", "rounds": 2, "noise_multiplier": 2, "device": "cpu"}
 
@@ -45,23 +54,23 @@ class Sites(LocalLink):
 
 
 def sites(task, count, silent=(), own=lambda index: {}, **options):
-    return Sites([Node(index, count, parse(own(index)), task, **options) for index in range(count)], silent)
+    return Sites([node_for(index, count, own(index), task, **options) for index in range(count)], silent)
 
 
 @pytest.mark.parametrize(("simulated", "shares"), [(False, 1), (True, 2 / 5)])
 def test_a_real_node_that_takes_its_own_shares_away_is_left_with_all_the_noise(simulated, shares, monkeypatch):
-    task, known, totals, leave = wide_task(8), [], [], Plan.leave_client
+    task, known = wide_task(8), []
     server, _ = federation_on(task, **RUN | {"rounds": 1, "repeatable_noise": True})
 
-    def watched(plan, table, client, *rest):
-        noisy = leave(plan, table, client, *rest)
+    def watched(add_noise, table, client, step):
+        noisy = add_noise(table)
         known.append(table if client % 2 else noisy)
         return noisy
 
-    monkeypatch.setattr(Plan, "leave_client", watched)
-    server.controller.observe = lambda total, multiplier: totals.append(total["table"]) or {}
+    around_local_noise(monkeypatch, watched)
+    totals = observed_totals(server)
     play(server, sites(task, 2, silent={1, 3}, simulated=simulated))
-    assert_deviation(totals[0] - sum(known), 2 * 0.1 * math.sqrt(shares))
+    assert_deviation(totals[0][0]["table"] - sum(known), 2 * 0.1 * math.sqrt(shares))
 
 
 @pytest.mark.parametrize("cohorts", [{}, {"sample_rate": 0.6}, {"cycle": 2}, {"cycle": 3}], ids=str)
@@ -69,10 +78,12 @@ def test_a_real_node_that_takes_its_own_shares_away_is_left_with_all_the_noise(s
 def test_whichever_nodes_collude_and_whoever_drops_out_the_secret_shares_add_up(cohorts, nodes, colluders):
     plan = Plan(1, 12, 1.0, "shared", 2.0, 1e-5, unit="client", clients=20, quorum=0.75, colluders=colluders)
     plan, left = dataclasses.replace(plan, nodes=nodes, **cohorts), []
-    for cohort in map(plan.cohort, range(plan.rounds)):
+    for cohort in map(plan.cohorts.members, range(plan.rounds)):
         for group in itertools.combinations(range(nodes), min(colluders, nodes - 1)):
             if (known := sum(client % nodes in group for client in cohort)) < len(cohort):
-                left.append(plan.mechanism.own_multiplier(len(cohort)) ** 2 * max(1, plan.min_clients(len(cohort)) - known))
+                left.append(
+                    plan.mechanism.own_multiplier(len(cohort)) ** 2 * max(1, plan.min_clients(len(cohort)) - known)
+                )
     assert min(left) >= 4 - 1e-9
     if math.gcd(nodes, plan.cycle or 1) == 1:  # else a cohort may lie on one node, and keeps a simulation's noise
         assert min(left) == pytest.approx(4)
@@ -122,9 +133,7 @@ def test_a_run_that_began_with_shares_for_clients_resumes_on_real_nodes_with_a_t
     tmp_path, counted_nodes, shares
 ):
     job = prepare(parse({**RUN, "out": tmp_path, "stop_after": 1}), "local", toy_task(clients=8))
-    job.server.setup = Setup(
-        job.server.setup.settings, dataclasses.replace(job.server.setup.plan, counts_nodes=counted_nodes)
-    )
+    job.server.adopt(setup_for(job.settings, dataclasses.replace(job.server.setup.plan, counts_nodes=counted_nodes)))
     drive(job, sites(job.task, 2, simulated=not counted_nodes))
     assert (b"counts_nodes" in (tmp_path / "journal").read_bytes()) == counted_nodes
     summary = finish(tmp_path, lambda job: sites(job.task, 2), resume=True)
@@ -134,14 +143,22 @@ def test_a_run_that_began_with_shares_for_clients_resumes_on_real_nodes_with_a_t
 def test_a_node_counts_the_nodes_itself_and_sums_with_none_that_count_otherwise(tmp_path):
     task = toy_task(clients=8)
     server, _ = federation_on(task, **RUN)
-    claimed, start = json.loads(server.setup.as_json()), wire.decode(server.start())
+    claimed = json.loads(server.setup.text)
     claimed["plan"]["nodes"] = 8
-    start.tensors["setup"] = wire.pack_bytes(json.dumps(claimed).encode())
-    real, simulated = nodes = [Node(p, 2, parse({}), task, simulated=bool(p)) for p in range(2)]
-    assert [node.join(start).setup.plan.mechanism.own_multiplier(8) for node in nodes] == [2 / math.sqrt(2), 2 / math.sqrt(5)]
-    assert real.clients.setup.terms(0, 10).context != simulated.clients.setup.terms(0, 10).context
+    start = start_with(server, json.dumps(claimed))
+
+    def mixed():
+        return [node_for(p, 2, {}, task, simulated=bool(p)) for p in range(2)]
+
+    nodes = mixed()
+    assert [node.join(start).setup.plan.mechanism.own_multiplier(8) for node in nodes] == [
+        2 / math.sqrt(2),
+        2 / math.sqrt(5),
+    ]
+    real, simulated = (node.clients.setup.plan.mechanism.terms(node.clients.replica.spec()) for node in nodes)
+    assert real.context != simulated.context
     with pytest.raises(FedsketchError, match="real and simulated nodes cannot share"):
-        finish(tmp_path / "out", lambda _: Sites(nodes), **RUN)
+        finish(tmp_path / "out", lambda _: Sites(mixed()), **RUN)
     assert not (tmp_path / "out").exists()
 
 

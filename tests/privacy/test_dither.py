@@ -7,9 +7,9 @@ import torch
 from scipy import stats
 
 from fedsketch import FedsketchError
-from fedsketch.federation import uploads, wire
+from fedsketch.federation import wire
 from fedsketch.privacy.dither import Dither
-from tests.wiring import ask, federation_on, tables_in, toy_task, wide_task
+from tests.wiring import ask, encoding_of, federation_on, tables_in, toy_task, wide_task
 
 
 def test_secret_cohorts_are_not_dithered():
@@ -38,6 +38,6 @@ def test_a_dithered_upload_is_the_table_plus_a_little_noise_under_a_new_key(bits
     sent = [wire.decode(message).tensors for message in ask(server, clients)]
     assert len({wire.unpack_bytes(tensors["key"]) for tensors in sent}) == 3
     assert sent[0]["table"].nbytes == math.ceil(26003 * bits / 8)
-    errors = torch.stack([uploads.summand(server.replica, tensors)["table"] for tensors in sent]) - exact
+    errors = torch.stack([encoding_of(server).decode(tensors)["table"] for tensors in sent]) - exact
     assert errors.sum(0).var() <= 0.025 * (2 * 0.1) ** 2
-    assert errors.var() == pytest.approx(uploads.dither_for(server.setup, 26003).step ** 2 / 12, rel=0.05)
+    assert errors.var() == pytest.approx(encoding_of(server).dither.step ** 2 / 12, rel=0.05)

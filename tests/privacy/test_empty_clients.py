@@ -11,14 +11,14 @@ from torch.utils.data import TensorDataset
 import fedsketch
 from fedsketch import FedsketchError
 from fedsketch.cli import main
+from fedsketch.config.nodes import local_settings
 from fedsketch.config.preparation import prepare
-from fedsketch.engines.node import Node, local_settings
 from fedsketch.federation import wire
-from fedsketch.federation.setup import Setup
 from fedsketch.privacy.ledger import Ledger, LedgerTerms
 from fedsketch.settings import parse
 from fedsketch.tasks import load_task
 from tests.gaussians import assert_deviation
+from tests.wiring import node_for, setup_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*takes part as a client with none")
 SCHEMAS = {
@@ -76,9 +76,10 @@ def test_an_empty_node_answers_as_a_full_one_whatever_the_server_asks(tmp_path, 
     folders = [fill(tmp_path / str(i), files) for i, files in enumerate([full, *empty])]
     run = named | {"unit": unit, "noise": "worker", "noise_multiplier": 50, "rounds": 1, "method": "none"}
     for clients in (1, 2):  # the second does not fit the node
-        server = prepare(parse(run | {"clients": clients, "examples": 5, "device": "cpu"}), "local").server
-        server.setup = Setup(server.setup.settings.model_copy(update={"examples": None}), server.setup.plan)
-        nodes = (Node(0, 1, parse(named | own | {"data_dir": x, "ledger": ledger.path})) for x in folders)
+        job = prepare(parse(run | {"clients": clients, "examples": 5, "device": "cpu"}), "local")
+        server = job.server
+        server.adopt(setup_for(job.settings.model_copy(update={"examples": None}), server.setup.plan))
+        nodes = (node_for(0, 1, named | own | {"data_dir": x, "ledger": ledger.path}) for x in folders)
         first, *others = (answers(server, node) for node in nodes)
         assert (first[-1].kind == wire.Kind.UPLOAD) == (clients == 1 or (site, unit) == ("csv by column", "example"))
         assert [visible(x) for x in others] == [visible(first)] * len(empty)

@@ -11,15 +11,14 @@ from torch import nn
 import fedsketch
 from fedsketch.clipping.strict import refuse_broken_model
 from fedsketch.config.preparation import prepare
-from fedsketch.federation import tables, wire
+from fedsketch.federation import wire
 from fedsketch.federation.clients import Clients
 from fedsketch.privacy.ledger import Ledger, LedgerTerms
-from fedsketch.privacy.plan import Plan
 from fedsketch.problem.task import Task
 from fedsketch.settings import parse
 from fedsketch.tasks import classification, language, models, networks, scatter
 from tests.oracle import Wired
-from tests.wiring import ask
+from tests.wiring import around_local_noise, ask, use_the_ordinary_clipper
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # as for a model that falls back to single examples
 
@@ -94,13 +93,13 @@ class Experiment:
         self.task = Task(build_model=build, loss=loss, score=None, client_data=None, train_size=100, clients=1)
         values = {"rounds": 3, "noise_multiplier": 50, "device": str(device), **values}
         self.server = prepare(parse(values), "local", self.task).server
-        self.folder, self.before_noise, release = folder, [], Plan.leave_client
+        self.folder, self.before_noise = folder, []
 
-        def leave_client(plan, table, *rest):
-            self.before_noise.append(table.double().cpu() / plan.clip_norm)
-            return release(plan, table, *rest)
+        def watched(add_noise, table, *_):
+            self.before_noise.append(table.double().cpu() / self.server.setup.plan.clip_norm)
+            return add_noise(table)
 
-        monkeypatch.setattr(Plan, "leave_client", leave_client)
+        around_local_noise(monkeypatch, watched)
 
     def node(self, data):
         ledger = self.folder / f"{len(list(self.folder.iterdir()))}.ledger"
@@ -147,7 +146,7 @@ def test_an_example_adds_its_own_table_and_changes_nothing_else(name, seed, devi
 
 
 def test_the_ordinary_clipper_would_fail_that(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables.Tables, "_strict_clipper", tables.Tables.clipper)
+    use_the_ordinary_clipper(monkeypatch)
     test = Experiment("digits", "cpu", tmp_path, monkeypatch, batch_size=100, noise="worker")
     x, y = test.examples(50)
     nn.init.normal_(test.server.replica.model[3].weight)

@@ -10,15 +10,14 @@ from hypothesis import strategies as st
 
 from fedsketch import FedsketchError
 from fedsketch.engines import local
-from fedsketch.engines.node import Node
 from fedsketch.federation import wire
 from fedsketch.federation.accounts import Accounts
 from fedsketch.federation.clients import hello
-from fedsketch.federation.tables import Tables
 from fedsketch.privacy import accounting
-from fedsketch.privacy.ledger import Ledger, Release, LedgerTerms
+from fedsketch.privacy.ledger import Ledger, LedgerTerms, Release
+from fedsketch.queries.data import ClientData
 from fedsketch.settings import parse
-from tests.wiring import ask, federation_on, replies, toy_task, transcript
+from tests.wiring import ask, federation_on, node_for, replies, start_with, toy_task, transcript
 
 RUN = {"rounds": 4, "batch-size": 15, "compression": 2, "noise": "worker"}
 REFUSAL = hello(range(0, 0, 3), refusal="the node's check of the run failed, and the cause is in its own log")
@@ -53,9 +52,9 @@ def test_a_resumed_run_cannot_forget_its_ledger(make, tmp_path):
 
 
 def test_the_charge_is_on_disk_before_the_table_is_made(make, monkeypatch):
-    ledger, seen, step = make(), [], Tables._step
+    ledger, seen, sample = make(), [], ClientData.sample
     monkeypatch.setattr(
-        Tables, "_step", lambda *args: seen.append(Ledger(ledger.path).statement()[1][0].steps) or step(*args)
+        ClientData, "sample", lambda *args: seen.append(Ledger(ledger.path).statement()[1][0].steps) or sample(*args)
     )
     transcript(*federation_on(toy_task(), **RUN, method="fedavg", local_steps=2, ledger=ledger.path))
     assert seen == [steps for steps in (2, 4, 6, 8) for _ in range(6)]
@@ -66,7 +65,7 @@ def test_a_server_that_starts_again_and_again_gets_no_more_than_the_limit(make):
     ledger, answered = make(), 0
     server, _ = federation_on(toy_task(), **RUN, noise_multiplier=2)
     server.replica.round = 3
-    nodes = [Node(0, 1, parse({"ledger": ledger.path}), toy_task()) for _ in range(25)]
+    nodes = [node_for(0, 1, {"ledger": ledger.path}, toy_task()) for _ in range(25)]
     for node in nodes:
         list(node.answer([server.start()]))
     server.open_round()
@@ -95,7 +94,7 @@ def test_the_server_never_names_a_ledger(make):
 )
 def test_a_ledger_refuses_what_it_cannot_pay_for_and_only_its_log_says_why(make, caplog, terms, values, words):
     server, _ = federation_on(toy_task(), **RUN | values)
-    node = Node(0, 3, parse({"ledger": make(**terms).path}), toy_task())
+    node = node_for(0, 3, {"ledger": make(**terms).path}, toy_task())
     server.open_round()
     (reply,) = node.answer([server.start(), *server.calls(range(3))])
     assert reply == REFUSAL and words in caplog.text
@@ -137,7 +136,10 @@ def test_each_client_has_its_own_ledger_and_stops_at_its_own_limit(make, tmp_pat
 
 @given(st.floats(0.5, 12), st.floats(0.7, 8), st.sampled_from([0.01, 0.3, 1.0]))
 def test_a_full_ledger_is_within_its_limit_by_the_tighter_accountant(tmp_path_factory, limit, multiplier, rate):
-    ledger, steps = Ledger.create(tmp_path_factory.mktemp("l") / "a.ledger", LedgerTerms(limit, 1e-5, "example", "nobody")), 0
+    ledger, steps = (
+        Ledger.create(tmp_path_factory.mktemp("l") / "a.ledger", LedgerTerms(limit, 1e-5, "example", "nobody")),
+        0,
+    )
     for power in reversed(range(0, 13, 2)):
         steps += 2**power * ledger.charge(Release(multiplier, rate, 2**power))
     assert accounting.epsilon(multiplier, rate, steps, 1e-5) <= limit
@@ -181,10 +183,10 @@ def test_trouble_with_a_ledger_tells_the_server_nothing_even_if_it_guesses_the_p
         path = path.parent
     task = dataclasses.replace(toy_task(clients=6), client_name=lambda _: "Jane Doe")
     server, _ = federation_on(task, **RUN)
-    start, setup = wire.decode(server.start()), json.loads(server.setup.as_json())
+    setup = json.loads(server.setup.text)
     setup["settings"] |= {"ledger": str(path), "engine": "local"}
-    start.tensors["setup"] = wire.pack_bytes(json.dumps(setup).encode())
-    node = Node(0, 3, parse({"ledger": path}), task)
+    start = start_with(server, json.dumps(setup))
+    node = node_for(0, 3, {"ledger": path}, task)
     answers = list(node.answer([start.encode()]))
     if fault == "vanishes":
         path.unlink()

@@ -9,13 +9,24 @@ from torch import nn
 
 from fedsketch.engines import local
 from fedsketch.engines.local import LocalLink
-from fedsketch.federation import server as server_module
-from fedsketch.federation import uploads, wire
+from fedsketch.federation import wire
 from fedsketch.federation.clients import Clients
 from fedsketch.federation.wire import Kind
-from fedsketch.methods import METHODS
+from fedsketch.privacy.mechanisms.central import CentralNoise, Dithered
 from fedsketch.settings import parse
-from tests.wiring import ask, federation, federation_on, play, roomy, step, toy_task, train
+from tests.wiring import (
+    METHODS,
+    ask,
+    encoding_of,
+    federation,
+    federation_on,
+    play,
+    remove_norm_limits,
+    roomy,
+    step,
+    toy_task,
+    train,
+)
 
 WORKER = {"noise": "worker", "noise_multiplier": 2}
 CASES = [
@@ -70,13 +81,13 @@ def played(task, values):
 def test_the_longest_honest_upload_is_left_alone_and_a_far_longer_one_is_not(values, monkeypatch):
     server, _ = played(aligned_task(declared=220), values)
     assert not server.projected
-    if uploads.dither_for(server.setup, 1) and "clip_quantile" not in values:
+    if isinstance(encoding_of(server), Dithered) and "clip_quantile" not in values:
         return  # it holds only integers, which have a test of their own
     spoil(monkeypatch, lambda x: torch.full_like(x, 1e30))
     server, outcomes = played(aligned_task(), values)
-    exchanges = 2 if server.replica.method.traits.answers else 1
+    exchanges = 2 if values.get("method") in ("sketched-sgd", "pkk") else 1
     assert server.projected == {0: 6 * exchanges} and not server.dropped
-    assert max(x.norm() for outcome in outcomes for x in outcome.total.values()) < 2e4
+    assert max(x.norm() for outcome in outcomes for x in outcome.total.parts.values()) < 2e4
     assert server.replica.weights.norm() < 100
 
 
@@ -95,16 +106,17 @@ def test_without_clipping_there_is_no_limit_and_signs_need_none(values, monkeypa
 @pytest.mark.parametrize("bits", [32, 8])
 def test_projection_keeps_neighbours_within_the_clip_norm(bits, monkeypatch):
     """Tables inside the ball, on it and outside it. With dither, neighbours are paired by their rounding error."""
-    monkeypatch.setattr("fedsketch.privacy.plan.Plan.leave_server", lambda plan, total, round: total)
+    monkeypatch.setattr(CentralNoise, "add_central_noise", lambda _, total, spec: total)
     values = {"method": "none", "unit": "client", "bits": bits, "noise_multiplier": 2, "repeatable_noise": True}
 
     def summed(table):
         server, clients = federation_on(toy_task(clients=1), **values)
         message = wire.decode(ask(server, clients)[0])
-        sent = dataclasses.replace(message, tensors=uploads.upload(server.replica, table, 0, {}))
-        return step(server, [sent.encode()]).total["table"], bool(server.projected), server.setup
+        encoding = encoding_of(server)
+        sent = dataclasses.replace(message, tensors=encoding.encode(table, 0))
+        return step(server, [sent.encode()]).total.parts["table"], bool(server.projected), encoding
 
-    dither = uploads.dither_for(summed(torch.zeros(163))[2], 163)
+    dither = summed(torch.zeros(163))[2].dither if bits < 32 else None
     way = torch.zeros(163)
     way[0] = 0.1 if dither is None else dither.step * (0.1 // dither.step)  # whole steps leave the error as it is
     sums, projected, _ = zip(*(summed(0.005 + n * way) for n in range(10)), strict=True)
@@ -118,13 +130,13 @@ def test_one_bad_client_no_longer_destroys_a_run(change, monkeypatch):
     values = {"unit": "client", "clients": 40, "rounds": 15, "noise_multiplier": 0.7, "repeatable_noise": True}
     spoil(monkeypatch, change)
     assert train(*federation(**values)) > 0.75
-    monkeypatch.setattr(server_module, "norm_limits", lambda *_: {})
+    remove_norm_limits(monkeypatch)
     assert train(*federation(**values)) < 0.5
 
 
 def test_only_the_operator_is_told(tmp_path, monkeypatch, capsys, caplog):
     """Two runs have the same noisy sums, and an upload is projected in only one."""
-    monkeypatch.setattr("fedsketch.privacy.plan.Plan.leave_server", lambda plan, total, round: torch.ones_like(total))
+    monkeypatch.setattr(CentralNoise, "_with_noise", lambda _, total, *rest: torch.ones_like(total))
     monkeypatch.setattr("time.perf_counter", lambda: 0.0)
     scalars, stored = [], []
     monkeypatch.setattr("fedsketch.reports.charts.Charts.add", lambda _, values, round: scalars[-1].append(values))

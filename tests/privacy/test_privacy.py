@@ -16,15 +16,34 @@ from fedsketch.clipping.model import layout_of
 from fedsketch.clipping.strict import StrictClipper
 from fedsketch.federation import wire
 from fedsketch.federation.clients import Clients
-from fedsketch.methods import METHODS
 from fedsketch.privacy import accounting
+from fedsketch.privacy.mechanisms.base import Bounded
 from fedsketch.privacy.plan import Plan
 from fedsketch.privacy.randomness import Source, keystream
+from fedsketch.queries.data import ClientData
 from fedsketch.reports.statement import privacy_statement, rounded_up
 from fedsketch.sketch.factored import FactoredSketch
 from fedsketch.tasks import load_task
 from tests.gaussians import assert_deviation
-from tests.wiring import CPU, ask, federation, federation_on, replies, roomy, step, tables_in, toy_task, transcript
+from tests.wiring import (
+    CPU,
+    METHODS,
+    around_local_noise,
+    ask,
+    federation,
+    federation_on,
+    node_for,
+    replies,
+    roomy,
+    settings_of,
+    setup_for,
+    start_with,
+    step,
+    tables_in,
+    toy_task,
+    transcript,
+    with_data,
+)
 
 PLAN = Plan(sample_rate=0.1, rounds=10, clip_norm=1.0, noise="worker", noise_multiplier=1.0, delta=1e-5)
 
@@ -102,7 +121,7 @@ def test_products_that_cancel_cannot_hide_an_example_from_its_norm():
 )
 def test_one_more_example_moves_a_real_upload_by_at_most_the_bound(method, unsketched):
     server, _ = federation(method=method, unsketched=unsketched, clients=1, **{"batch-size": 1437})
-    task = load_task(server.setup.settings)
+    task = load_task(settings_of(server))
     x, y = task.client_data(0)
     uploads = []
     for data in ((x[:40], y[:40]), (torch.cat([x[:40], 100 * x[40:41]]), y[:41])):
@@ -116,7 +135,7 @@ def test_one_more_example_moves_a_real_upload_by_at_most_the_bound(method, unske
 def test_a_client_with_no_examples_still_sends_its_noise():
     server, _ = federation(method="none", noise="worker", clients=1)
     task = dataclasses.replace(
-        load_task(server.setup.settings), client_data=lambda _: (torch.zeros(0, 64), torch.zeros(0))
+        load_task(settings_of(server)), client_data=lambda _: (torch.zeros(0, 64), torch.zeros(0))
     )
     uploads = ask(server, Clients(server.setup, task, range(1), CPU))
     assert_deviation(tables_in(uploads), server.setup.plan.noise_multiplier * server.setup.plan.clip_norm)
@@ -139,6 +158,10 @@ def test_every_method_unit_and_noise_mode_runs_with_a_finite_epsilon_or_is_refus
     cohort = {"clients-per-round": 4} if unit == "sampled client" else {}
     values = {"task": toy_task(clients=6), "unit": unit.split()[-1], "noise": noise, **cohort}
     if noise in ("server", "shared") and not covered:
+        if method == "fedavg":  # the plan refuses its default of several steps, and the method's rule even one
+            with pytest.raises(FedsketchError, match="each local step needs its own noise: use --noise worker"):
+                private_toy(method, **values)
+            values["local_steps"] = 1
         with pytest.raises(FedsketchError, match=f"{method}, whose workers would .+: use --noise worker"):
             private_toy(method, **values)
         return
@@ -162,12 +185,12 @@ def test_every_method_unit_and_noise_mode_runs_with_a_finite_epsilon_or_is_refus
 
 
 def test_a_client_refuses_a_plan_that_its_method_rules_out():
-    setup = private_toy("signum")[0].setup
+    server, node = private_toy("signum")[0], node_for(0, 1, {}, toy_task())
     with pytest.raises(FedsketchError, match="cannot be accounted"):
-        setup.from_json(setup.as_json().replace('"worker"', '"server"'))
-    setup = private_toy("fedavg")[0].setup
+        node.join(start_with(server, server.setup.text.replace('"worker"', '"server"')))
+    server = private_toy("fedavg")[0]
     with pytest.raises(FedsketchError, match="disagree"):
-        setup.from_json(setup.as_json().replace('"local_steps": 4', '"local_steps": 1'))
+        node.join(start_with(server, server.setup.text.replace('"local_steps": 4', '"local_steps": 1')))
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -178,16 +201,16 @@ def test_under_worker_noise_messages_depend_on_examples_only_through_the_charged
         return transcript(*private_toy(method, toy_task(seed), noise="worker", bits=8))
 
     assert run(0) != run(1)
-    charged, leave = [], Plan.leave_client
+    charged, plan = [], private_toy(method, noise="worker")[0].setup.plan
 
-    def noise_alone(plan, table, client, step, members):
+    def noise_alone(add_noise, table, client, step):
         assert table.norm() <= 10 * plan.clip_norm * 1.001
         charged.append((client, step))
-        return leave(plan, 0 * table.abs(), client, step, members)
+        return add_noise(0 * table.abs())
 
-    monkeypatch.setattr(Plan, "leave_client", noise_alone)
-    first, steps = run(0), private_toy(method, noise="worker")[0].setup.plan.steps
-    assert sorted(charged) == [(client, step) for client in range(3) for step in range(steps)]
+    around_local_noise(monkeypatch, noise_alone)
+    first = run(0)
+    assert sorted(charged) == [(client, step) for client in range(3) for step in range(plan.steps)]
     assert run(1) == first
 
 
@@ -196,7 +219,8 @@ def test_before_server_noise_a_table_travels_as_it_is_and_no_request_is_answered
     server, clients = private_toy(method, **{"batch-size": 30})
     for round in range(3):
         uploads = ask(server, clients)
-        exact = clients.tables.clipper(toy_task().client_data(0), clients.replica.method.hash_seed(round)).table
+        clipper = clients.worker.query.clipper(clients.replica.method.folding)
+        exact = clipper(toy_task().client_data(0), clients.replica.method.hash_seed(round)).table
         assert wire.decode(uploads[0]).tensors.keys() == {"table"}
         torch.testing.assert_close(wire.decode(uploads[0]).tensors["table"], exact, atol=1e-7, rtol=0)
         with pytest.raises(FedsketchError, match="does not make"):
@@ -223,9 +247,9 @@ def test_a_model_with_batch_norm_is_refused_before_anything_is_sent():
 
 
 def test_settings_that_disagree_with_the_plan_are_refused():
-    setup = federation()[0].setup
+    server, _ = federation()
     with pytest.raises(FedsketchError, match="disagree"):
-        dataclasses.replace(setup, settings=setup.settings.model_copy(update={"clip_norm": 5.0}))
+        setup_for(settings_of(server).model_copy(update={"clip_norm": 5.0}), server.setup.plan)
 
 
 def test_the_cause_of_a_clients_failure_stays_in_its_own_log(caplog, monkeypatch):
@@ -270,19 +294,24 @@ def test_the_stream_is_chacha20():
     assert keystream(bytes(32), 2).tobytes().hex() == "76b8e0ada0f13d90405d6ae55386bd28"  # RFC 8439, A.1
 
 
+def noise_of(plan, client, step):
+    return plan.mechanism.add_local_noise(Bounded(torch.zeros(50_001)), client, step)
+
+
 def test_secret_draws_never_repeat_and_ignore_every_seed():
     draws = []
     for _ in range(3):
         torch.manual_seed(0)
-        draws.append(PLAN.leave_client(torch.zeros(50_001), 0, 0))
+        draws.append(noise_of(PLAN, 0, 0))
     assert_deviation(torch.stack(draws).sum(0), 3**0.5)
-    assert not torch.equal(PLAN.sample(1000, 0, 0), PLAN.sample(1000, 0, 0))
+    data = ClientData(with_data(toy_task(), 0, (torch.arange(1000),)), PLAN, CPU)
+    assert not torch.equal(data.sample(0, 0, 0)[0], data.sample(0, 0, 0)[0])
 
 
 def test_repeatable_draws_repeat_but_differ_between_clients_and_rounds():
-    plan, zeros = dataclasses.replace(PLAN, repeatable_seed=0), torch.zeros(50_000)
-    assert torch.equal(plan.leave_client(zeros, 1, 2), plan.leave_client(zeros, 1, 2))
-    assert_deviation(sum(plan.leave_client(zeros, c, r) for c in (0, 1) for r in (0, 1)), 2)
+    plan = dataclasses.replace(PLAN, repeatable_seed=0)
+    assert torch.equal(noise_of(plan, 1, 2), noise_of(plan, 1, 2))
+    assert_deviation(sum(noise_of(plan, c, r) for c in (0, 1) for r in (0, 1)), 2)
 
 
 def test_sampling_is_poisson_at_the_planned_rate():

@@ -11,14 +11,15 @@ from torch import nn
 from fedsketch import FedsketchError, Task
 from fedsketch.engines.local import LocalLink
 from fedsketch.federation import wire
-from fedsketch.federation.tables import Tables
 from fedsketch.federation.wire import Kind
 from fedsketch.privacy.ledger import Ledger, LedgerTerms
-from fedsketch.privacy.plan import Plan
+from fedsketch.queries.updates import Updates
 from tests.wiring import (
     Recording,
+    around_local_noise,
     ask,
     federation_on,
+    observed_totals,
     play,
     tables_in,
     toy_task,
@@ -52,7 +53,7 @@ def test_table_and_count_together_stay_within_the_bound(unit, size, quantile):
     task = with_data(task, 0, (torch.randn(units, 12), torch.full((units,), size)))
     batch = {"batch_size": 30} if unit == "example" else {}
     server, clients = federation_on(task, unit=unit, compression=2, clip_quantile=quantile, **batch)
-    server.controller.gain = 30.0 if quantile else 1.0
+    server.replica.clip_scale = 30.0 if quantile else 1.0
     sent = wire.decode(ask(server, clients)[0]).tensors
     assert sent.keys() == ({"table", "count"} if quantile else {"table"})
     norm = torch.cat(list(sent.values())).double().norm()
@@ -69,10 +70,10 @@ def test_a_client_with_no_data_sends_zero_and_no_count():
     assert [bool(x.any()) for x in sent.values()] == [False, False]
 
 
-@pytest.mark.parametrize(("quantile", "gain"), [(None, 2.0), (0.5, 1e39), (0.5, 1e-25), (0.5, math.nan)])
-def test_a_client_refuses_a_gain_outside_the_plan(quantile, gain):
+@pytest.mark.parametrize(("quantile", "scale"), [(None, 2.0), (0.5, 1e39), (0.5, 1e-25), (0.5, math.nan)])
+def test_a_client_refuses_a_clip_scale_outside_the_plan(quantile, scale):
     server, clients = federation_on(toy_task(), unit="client", compression=2, clip_quantile=quantile)
-    server.controller.gain = gain
+    server.replica.clip_scale = scale
     with pytest.raises(FedsketchError, match="clip norm that the plan does not allow"):
         ask(server, clients)
 
@@ -95,12 +96,12 @@ def test_an_example_that_a_loss_would_raise_on_adds_zero():
 
 @pytest.mark.parametrize("noise", ["server", "worker", "shared"])
 def test_the_count_gets_the_tables_noise(noise, monkeypatch):
-    monkeypatch.setattr(Tables, "_clipped", lambda _, tables: torch.zeros(len(tables), tables.shape[1] + 1))
+    monkeypatch.setattr(Updates, "_clipped", lambda _, tables, scale: torch.zeros(len(tables), tables.shape[1] + 1))
     values = {"unit": "client", "noise": noise, "clip_quantile": 0.5, "rounds": 150, "method": "none", "lr": 1e-3}
     server, clients = federation_on(toy_task(clients=2), noise_multiplier=9, repeatable_noise=True, **values)
-    counts = []
-    server.controller.observe = lambda total, multiplier: counts.append(float(total["count"]) / multiplier) or {}
+    totals = observed_totals(server)
     play(server, LocalLink([clients]))
+    counts = [float(total["count"]) / multiplier for total, multiplier in totals]
     assert torch.tensor(counts).std() == pytest.approx(0.1, rel=0.2)
 
 
@@ -135,6 +136,5 @@ def test_other_data_changes_nothing_that_a_client_sends_but_its_charged_release(
             "table", "table.scale", "count"
         }  # fmt: skip
 
-    leave = Plan.leave_client
-    monkeypatch.setattr(Plan, "leave_client", lambda plan, table, *rest: leave(plan, torch.zeros_like(table), *rest))
+    around_local_noise(monkeypatch, lambda add_noise, table, *_: add_noise(torch.zeros_like(table)))
     assert sent(None, 3) == sent(1, 3)

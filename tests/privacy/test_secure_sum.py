@@ -11,10 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from fedsketch.errors import FedsketchError
+from fedsketch.errors import Abandoned, FedsketchError
 from fedsketch.privacy.secure_sum import (
     MOST_MEMBERS,
-    Abandoned,
     Member,
     SecureSumServer,
     SumTerms,

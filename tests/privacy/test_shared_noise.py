@@ -10,9 +10,8 @@ from fedsketch.federation import wire
 from fedsketch.federation.clients import Clients
 from fedsketch.federation.hub import Done
 from fedsketch.federation.wire import Kind
-from fedsketch.privacy.plan import Plan
 from tests.gaussians import assert_deviation
-from tests.wiring import CPU, federation_on, play, wide_task
+from tests.wiring import CPU, around_local_noise, federation_on, observed_totals, play, wide_task
 
 
 class Dropping(LocalLink):
@@ -32,25 +31,25 @@ class Dropping(LocalLink):
 
 def secure_round(monkeypatch, silent, phase, **values):
     """The server, the link, each client's noisy table, and the total that the server used."""
-    task, tables, totals = wide_task(8), {}, []
+    task, tables = wide_task(8), {}
     server, _ = federation_on(task, noise="shared", method="none", rounds=1, noise_multiplier=2, **values)
-    leave = Plan.leave_client
 
-    def watched(plan, table, client, *rest):
-        tables[client] = table, leave(plan, table, client, *rest)
+    def watched(add_noise, table, client, step):
+        tables[client] = table, add_noise(table)
         return tables[client][1]
 
-    monkeypatch.setattr(Plan, "leave_client", watched)
-    server.controller.observe = lambda total, multiplier: totals.append(total["table"]) or {}
+    around_local_noise(monkeypatch, watched)
+    totals = observed_totals(server)
     link = Dropping([Clients(server.setup, task, range(p, 8, 8), CPU) for p in range(8)], silent, phase)
     (outcome,) = play(server, link)
-    return server, link, outcome, tables, totals
+    return server, link, outcome, tables, [total["table"] for total, _ in totals]
 
 
 @pytest.mark.parametrize("phase", range(4))
 def test_with_two_of_eight_gone_the_secure_sum_is_the_plain_sum_and_has_all_its_noise(phase, monkeypatch):
     server, _, outcome, tables, (total,) = secure_round(monkeypatch, {2, 5}, phase, unit="client")
-    grid, summed = server.setup.grid(8), [client for client in range(8) if phase == 3 or client not in (2, 5)]
+    grid = server.setup.plan.mechanism.grid(server.setup.units, 8)
+    summed = [client for client in range(8) if phase == 3 or client not in (2, 5)]
     assert outcome.abandoned is None
     assert torch.equal(total, grid.decode(sum(grid.encode(tables[client][1]) for client in summed) % 2**grid.bits))
     # What is left when the colluder takes its own share away.
