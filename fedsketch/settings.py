@@ -16,8 +16,16 @@ from pydantic import Field
 from fedsketch.errors import FedsketchError
 
 FORMAT = 1
-PATHS = ("data_dir", "test_data", "schema_file", "ledger", "out")
-OF_ONE_COMMAND = ("out", "engine", "ledger", "stop_after", "resume")  # a stored run does not repeat these
+PATHS = ("data_dir", "test_data", "schema_file", "ledger", "out", "roster", "site")
+OF_ONE_COMMAND = (
+    "out",
+    "engine",
+    "ledger",
+    "stop_after",
+    "resume",
+    "roster",
+    "site",
+)  # a stored run does not repeat these
 # They choose a task or an engine, so they mean nothing to a caller that brings its own model and data.
 OF_NAMED_TASKS = (
     "task", "model", "lora_rank", "data_dir", "test_data", "label", "client_column", "schema_file", "partition",
@@ -115,6 +123,11 @@ class Settings(pydantic.BaseModel):
     noise: Literal["server", "worker", "shared"] | None = Field(
         None, description="who adds it; the server if the method allows"
     )
+    secure_sum: Literal["signed", "bonawitz"] | None = Field(
+        None, description="for shared noise: one exchange among a roster's sites, or four with unsigned keys"
+    )
+    roster: Path | None = Field(None, description="for the signed secure sum on Flower or MPI: the sites' cards")
+    site: Path | None = Field(None, description="for the signed secure sum on Flower or MPI: this node's keys")
     colluders: int | None = Field(None, ge=1, description="for shared noise: nodes that may pool what they know")
     clip_norm: float | None = Field(None, gt=0, description="the bound on each unit's table")
     clip_quantile: float | None = Field(None, gt=0, lt=1, description="adapt the clip norm to leave this share whole")
@@ -202,7 +215,7 @@ class Settings(pydantic.BaseModel):
             raise ValueError("privacy is off, so epsilon and noise-multiplier would have no effect")
         needs = {
             "compression auto": (self.compression == "auto", ["sketch_error"]),
-            "noise shared": (self.noise == "shared", ["colluders"]),
+            "noise shared": (self.noise == "shared", ["colluders", "secure_sum"]),
             "unit client": (self.unit == "client", ["clients_per_round", "cohorts", "local_batch_size", "local_lr"]),
             "cohorts cyclic": (self.cohorts == "cyclic", ["bands"]),
             "unit example": (self.unit == "example", ["redraw_partition"]),

@@ -44,6 +44,7 @@ def build(settings: Settings, plan: Plan, chosen: Chosen, text: str | None = Non
     upload_bits = max(settings.bits or 32, plan.mechanism.least_bits(units))
     return Setup(
         text=text or planning.as_json(settings, plan),
+        purpose=_purpose(settings),
         plan=plan,
         units=units,
         members=planning.expected_members(settings),
@@ -59,6 +60,12 @@ def build(settings: Settings, plan: Plan, chosen: Chosen, text: str | None = Non
         build_statistics=partial(build_statistics, plan),
         build_controllers=partial(_controllers, settings),
     )
+
+
+def _purpose(settings: Settings) -> str:
+    values = {name: getattr(settings, name) for name in ("task", "label", "model", "unit")}
+    text = ", ".join(f"{name} {value}" for name, value in values.items() if value)
+    return "".join(filter(str.isprintable, text))[:300]
 
 
 def _in_cells(compression: float, parameters: int, bits: int) -> float:

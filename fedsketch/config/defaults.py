@@ -181,6 +181,7 @@ def resolve(settings: Settings, chosen: Chosen, task: Task) -> Settings:
     settings = _filled(settings, noise="worker" if chosen.computes_on_workers(settings) else "server")
     shared = settings.noise == "shared"
     settings = _filled(settings, colluders=1 if shared else None, quorum=0.75 if shared else 0.5)
+    settings = _filled(settings, secure_sum="signed" if shared and settings.roster else None)
     settings = _filled(settings, cohorts=_cohorts(settings))
     settings = _filled(settings, compression=_compression(settings, chosen))
     return _filled(

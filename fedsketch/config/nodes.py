@@ -8,9 +8,11 @@ from fedsketch.config.builder import build
 from fedsketch.config.devices import pick_device
 from fedsketch.config.plugins import Objects, choose
 from fedsketch.errors import FedsketchError
-from fedsketch.federation import wire
+from fedsketch.federation import roster, wire
 from fedsketch.federation.clients import Clients
+from fedsketch.federation.worker import Operator
 from fedsketch.privacy.redaction import redact_errors
+from fedsketch.privacy.secure_sum.signed import Keyring
 from fedsketch.problem.task import Task
 from fedsketch.settings import BUILT_IN, Settings, flag_name, names_in
 from fedsketch.tasks import schemas
@@ -99,6 +101,7 @@ class NodeConfig:
     trusting: bool = False  # whoever started the server started this node, so the server may choose its files and code
     simulated: bool = False  # nodes keep no secrets from each other, so each client stands for a party of its own
     objects: Objects = field(default_factory=dict)
+    server: str = ""  # its name, where the link authenticates it
 
     def clients_for(self, start: wire.Message) -> Clients:
         own, text = self.own, wire.unpack_bytes(start.tensors["setup"]).decode()
@@ -112,7 +115,21 @@ class NodeConfig:
         )
         device = pick_device((own if "device" in own.model_fields_set else asked).device, self.local_rank)
         held = range(self.index, plan.clients, self.count)
-        return Clients(setup, task, held, device, own.ledger, self.trusting, own.microbatch)
+        keyring = self._keyring(plan.clients) if plan.mechanism.needs_keys and not self.simulated else None
+        operator = Operator(own.ledger, self.trusting, own.microbatch, keyring=keyring, server=self.server)
+        return Clients(setup, task, held, device, operator)
+
+    def _keyring(self, clients: int) -> Keyring:
+        if not (self.own.site and self.own.roster):
+            raise FedsketchError("for the signed secure sum a node needs its own site and roster: see fedsketch init")
+        with redact_errors("reading the node's keys"):
+            keyring = roster.read(roster.Roster, self.own.roster).keyring(roster.Identity(self.own.site))
+        if not (clients == self.count == len(keyring.public) and self.index in keyring.private):
+            raise FedsketchError(
+                f"each of the roster's {len(keyring.public)} sites must be one node with one client, and this one "
+                f"number {next(iter(keyring.private))}"
+            )
+        return keyring
 
     def _task_for(self, asked: Settings, files: dict[str, bytes]) -> Task:
         own, trusting = self.own, self.trusting

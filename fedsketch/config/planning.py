@@ -56,6 +56,7 @@ def _plan_with(
         cycle=cycle_of(settings),
         bands=settings.bands or 1,
         stages=stages,
+        signed=settings.secure_sum == "signed",
         held_out=settings.holdout or 0.0,
         sites_per_unit=settings.sites_per_person or 1,
     )

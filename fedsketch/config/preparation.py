@@ -11,7 +11,7 @@ from fedsketch.config.devices import pick_device
 from fedsketch.config.plugins import NO_OBJECTS, Objects, choose
 from fedsketch.config.workers import public_clipper
 from fedsketch.errors import FedsketchError
-from fedsketch.federation import checkpoints
+from fedsketch.federation import checkpoints, roster
 from fedsketch.federation.server import Server
 from fedsketch.privacy.plan import Plan
 from fedsketch.problem.task import Task
@@ -106,6 +106,8 @@ def prepare(settings: Settings, engine: str, task: Task | None = None, objects: 
         plan = planning.make_plan(settings, task)
         settings = with_learning_rate(settings, chosen, plan)
     server = Server(build(settings, plan, chosen), task, device)
+    if settings.roster:
+        server.keyring = roster.read(roster.Roster, settings.roster).keyring()
     if task.test_data is not None and settings.unit != "client":
         # A model that mixes examples is refused here, on public data, before any client runs it.
         public_clipper(settings, server.replica, task)(mapped(take(task.test_data, slice(4)), lambda x: x.to(device)))

@@ -41,7 +41,7 @@ def public_clipper(settings: Settings, replica: Replica, task: Task) -> Clipper:
 def build_worker(settings: Settings, replica: Replica, task: Task, held: Sequence[int], operator: Operator) -> Worker:
     """What cannot be read is refused here, before any round. So is an unfit model, where that tells no one else."""
     setup, plan, model = replica.setup, replica.setup.plan, replica.model
-    strict = rules.needs_strict_clipping(plan, operator.has_ledger)
+    strict = rules.needs_strict_clipping(plan, operator.ledger is not None)
     vets = strict and operator.runs_the_server
     microbatch = operator.microbatch if strict and not vets else settings.microbatch  # no server shapes a strict pass
     data, loss = ClientData(task, plan, replica.device, strict), task.loss

@@ -69,8 +69,8 @@ class _Run:
         checkpoints.save(self._job.out, self._server, totals)
         self._checkpoint_due = time.monotonic() + max(0.1, (time.monotonic() - began) / _CHECKPOINT_SHARE)
 
-    def _spend(self, is_stage: bool = False) -> None:
-        """Waits for a quorum, and only then notes in the journal that a round or a stage has begun."""
+    def _wait_for_quorum(self) -> None:
+        """This comes before the journal's note that a round or a stage has begun, so waiting spends nothing."""
         try:
             self._hub.wait_for_quorum()
         except FedsketchError as error:
@@ -79,7 +79,6 @@ class _Run:
         if self._server.run != self._stored_run:
             checkpoints.write_run(self._job.out, self._server.run)
             self._stored_run = self._server.run
-        checkpoints.spend_round(self._job.out, is_stage)
 
     def play(self, last: int, stop: threading.Event, goes_on: Callable[[], bool]) -> None:
         """All that is left of the run, up to round `last`."""
@@ -89,32 +88,50 @@ class _Run:
             self._play_stages(AFTER, HELD_OUT)
 
     def _play_stages(self, *when: str) -> None:
-        """A stage that was begun is spent, so it is never played again, even if it left no result."""
-        plan, begun = self._server.setup.plan, checkpoints.stages_begun(self._job.out)
+        plan, results = self._server.setup.plan, self._server.replica.results
         for index, stage in ((index, stage) for index, stage in enumerate(plan.stages) if stage.when in when):
             why = "the run was cut off in it"
-            if index >= begun:
-                self._spend(is_stage=True)
+            for _ in range(_MOST_ABANDONED):
+                if index in results or not self._begin_stage(index, why):
+                    break
                 outcome = self._hub.play_round(index)
                 assert outcome is not None
                 self.report.stage_done(stage, outcome)
-                why = outcome.abandoned or why
                 self.checkpoint()
-            if index in self._server.replica.results:
-                continue
-            if stage.when == BEFORE:
-                raise FedsketchError(
-                    f"stage {stage.name!r} left no result, as {why}. Its budget is spent, and the training cannot do "
-                    "without it: start a new run"
-                )
-            self.report.warn(f"stage {stage.name!r} left no result, as {why}; the run finishes without it")
+                why = outcome.abandoned or why
+            if index not in results and stage.when == BEFORE:
+                raise FedsketchError(f"stage {stage.name!r} left no result, as {why}. {self.how_to_go_on}")
+            if index not in results:
+                self.report.warn(f"stage {stage.name!r} left no result, as {why}; the run finishes without it")
+
+    def _begin_stage(self, index: int, why: str) -> bool:
+        """A stage that was begun is spent. One that the training needs is played again, in place of some rounds."""
+        plan, replica, out = self._server.setup.plan, self._server.replica, self._job.out
+        name, price = plan.stages[index].name, plan.rounds_to_repeat(index)
+        if index >= checkpoints.stages_begun(out):
+            self._wait_for_quorum()
+            checkpoints.spend_round(out, is_stage=True)
+            return True
+        if plan.stages[index].when != BEFORE:
+            return False
+        if price is None or replica.round + price >= plan.rounds:
+            raise FedsketchError(
+                f"stage {name!r} left no result, as {why}, and no budget is left for it: start a new run"
+            )
+        self._wait_for_quorum()
+        self.report.warn(f"stage {name!r} left no result, as {why}; it is played again, for {price} of the rounds")
+        for _ in range(price):
+            checkpoints.spend_round(out)
+        replica.round += price
+        return True
 
     def _train(self, last: int, stop: threading.Event, goes_on: Callable[[], bool]) -> None:
         replica, every, abandoned = self._server.replica, self._job.checkpoint_every, 0
         if replica.round < last:
             self._guard.begin()
         while replica.round < last and not stop.is_set():
-            self._spend()
+            self._wait_for_quorum()
+            checkpoints.spend_round(self._job.out)
             outcome = self._play_round()
             self._report_round(outcome)
             if self._ended_early or self.failure is not None:
@@ -185,8 +202,14 @@ def drive(
     *,
     on_round: OnRound | None = None,
     quiet: bool = False,
+    patience: float | None = None,
+    keeps_checkpoint: bool = False,
 ) -> None:
-    """After each round, a true `on_round` finishes the run, and a false `goes_on` stops it as --stop-after does."""
+    """After each round, a true `on_round` finishes the run, and a false `goes_on` stops it as --stop-after does.
+
+    A new run waits `patience` seconds for its clients, if that is given. With `keeps_checkpoint`, a finished run leaves
+    a checkpoint of its end.
+    """
     server, out = job.server, job.out
     if job.resumes and (out / folder.SUMMARY).exists():
         if not quiet:
@@ -196,7 +219,7 @@ def drive(
     try:
         with contextlib.ExitStack() as stack:
             if not job.resumes:
-                hub.wait_for_quorum(everyone=True)  # a client's refusal leaves no folder behind
+                hub.wait_for_quorum(everyone=True, seconds=patience)  # a client's refusal leaves no folder behind
                 out.mkdir(parents=True, exist_ok=True)
             stack.enter_context(checkpoints.locked(out))
             if not job.resumes:
@@ -218,8 +241,11 @@ def drive(
             except Diverged as error:
                 raise FedsketchError(f"{error}, or scale the data. {run.roll_back()}") from None
             if run.is_finished:
+                if keeps_checkpoint:
+                    run.checkpoint()
                 run.report.finish(hub.kernels)
-                (out / checkpoints.CHECKPOINT).unlink(missing_ok=True)
+                if not keeps_checkpoint:
+                    (out / checkpoints.CHECKPOINT).unlink(missing_ok=True)
                 hub.share_model()
                 run.learning.finish()
                 return

@@ -8,7 +8,8 @@ from fedsketch.config.preparation import Job, prepare
 from fedsketch.engines.driver import drive
 from fedsketch.errors import FedsketchError
 from fedsketch.federation.clients import Clients
-from fedsketch.federation.hub import Done
+from fedsketch.federation.hub import Done, Link
+from fedsketch.federation.worker import Operator
 from fedsketch.privacy.redaction import Redacted
 from fedsketch.problem.task import Task
 from fedsketch.reports import folder
@@ -16,7 +17,7 @@ from fedsketch.reports.history import OnRound
 from fedsketch.settings import Settings
 
 
-class LocalLink:
+class LocalLink(Link):
     """Each reply is summed before the next is made. An error is not carried anywhere: it ends the run."""
 
     def __init__(self, nodes: Iterable[Clients]) -> None:
@@ -38,9 +39,8 @@ class LocalLink:
 
 def link_for(job: Job) -> LocalLink:
     setup, held, device = job.server.setup, range(job.task.clients), job.server.replica.device
-    return LocalLink(
-        [Clients(setup, job.task, held, device, job.sole_ledger, runs_the_server=True, is_the_server=True)]
-    )
+    operator = Operator(job.sole_ledger, runs_the_server=True, is_the_server=True)
+    return LocalLink([Clients(setup, job.task, held, device, operator)])
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ from fedsketch.config.preparation import Job, prepare
 from fedsketch.engines.driver import drive
 from fedsketch.engines.node import Node
 from fedsketch.errors import FedsketchError
-from fedsketch.federation.hub import Done, wait_until
+from fedsketch.federation.hub import Done, Link, wait_until
 from fedsketch.settings import OWN_FILES, Settings
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class _Inbox:
         return tag, bytes(buffer)
 
 
-class _Link:
+class _Link(Link):
     def __init__(self, world: "Intracomm") -> None:
         self._world, self._inbox = world, _Inbox(world)
         self._sending: list[Any] = []
@@ -119,9 +119,9 @@ def _share_machine(world: "Intracomm") -> int:
 
 
 def _is_simulation(world: "Intracomm", settings: Settings) -> bool:
-    """Whether no rank has a ledger, or data other than rank 0's. Each rank hears that from all the others."""
+    """Whether no rank has a ledger, keys, or data other than rank 0's. Each rank hears that from all the others."""
     data = hashlib.sha256(os.fsencode(settings.data_dir)).digest() if settings.data_dir else bytes(32)
-    own = bytes([settings.ledger is not None]) + data
+    own = bytes([settings.ledger is not None or settings.site is not None]) + data
     heard = bytearray(len(own) * world.Get_size())
     world.Allgather(own, heard)
     ranks = [heard[start : start + len(own)] for start in range(0, len(heard), len(own))]

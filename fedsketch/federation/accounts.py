@@ -5,14 +5,16 @@ The errors here are for the operator: they hold names, paths and limits, and mus
 
 import contextlib
 import functools
+import operator
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from fedsketch.errors import FedsketchError
 from fedsketch.federation.notes import Notes
+from fedsketch.privacy.answered import Answered
 from fedsketch.privacy.filters import Release
-from fedsketch.privacy.ledger import Ledger, Receipt
+from fedsketch.privacy.ledger import Entry, Ledger, Receipt
 from fedsketch.privacy.plan import Plan
 from fedsketch.privacy.stages import AFTER, BEFORE, HELD_OUT
 
@@ -66,8 +68,8 @@ class Accounts:
         for file in (file for file, clients in Counter(self._paths.values()).items() if clients > 1):
             self._open(file).require_shareable()
 
-    def require_room(self, round: int, stages_begun: Collection[int] = ()) -> None:
-        """Refuses a run whose remaining rounds do not fit.
+    def require_room(self, round: int, stages_begun: Collection[int] = ()) -> float:
+        """Refuses a run whose remaining rounds do not fit. Returns the most epsilon that a ledger would then show.
 
         A sampled client needs room for one turn when the run begins. It then takes its turns while they fit. So does
         one in a cycle, but a new run is refused if none of these ledgers would last to its end.
@@ -76,6 +78,7 @@ class Accounts:
         members = plan.cohorts.largest
         rounds = int(round == 0) if plan.cohorts.partial else plan.rounds - round
         ledgers = list(map(self._open, dict.fromkeys(self._paths.values())))
+        epsilon = 0.0
         for ledger in ledgers:
             stages = {when: list[Release]() for when in (BEFORE, AFTER, HELD_OUT)}
             for index in (index for index in range(len(plan.stages)) if index not in stages_begun):
@@ -83,12 +86,14 @@ class Accounts:
             training = ledger.release_of(plan, members, rounds)
             if releases := [*stages[BEFORE], *[training] * (rounds > 0), *stages[AFTER]]:
                 # A resumed run has credit that is not counted here, so its evaluation waits for its turn.
-                ledger.require_room(*releases, held_out=next(iter(stages[HELD_OUT]), None) if not round else None)
+                held_out = next(iter(stages[HELD_OUT]), None) if not (round or stages_begun) else None
+                epsilon = max(epsilon, ledger.require_room(*releases, held_out=held_out))
         if plan.cycle and round == 0 and (turns := plan.rounds // plan.cycle):
             for ledger in ledgers[:-1]:
                 with contextlib.suppress(FedsketchError):
                     return ledger.require_room(ledger.release_of(plan, members, turns))
-            ledgers[-1].require_room(ledgers[-1].release_of(plan, members, turns))
+            return ledgers[-1].require_room(ledgers[-1].release_of(plan, members, turns))
+        return epsilon
 
     def require_same_ledgers(self, run: str) -> None:
         """Refuses to go on with a run if a client's ledger lacks a round that it has paid for."""
@@ -98,7 +103,9 @@ class Accounts:
             if not receipt_of(self._paths[client]).follows(Receipt(token, int(rounds))):
                 raise another_ledger(self._paths[client])
 
-    def charge(self, clients: Sequence[int], members: int, run: str = "", stage: int | None = None) -> list[int]:
+    def charge(
+        self, clients: Sequence[int], members: int, run: str = "", stage: int | None = None, entry: Entry | None = None
+    ) -> list[int]:
         """Returns the clients that could pay for a round, or a stage.
 
         Clients hold different examples, so a ledger that they share pays once.
@@ -106,11 +113,17 @@ class Accounts:
         plan = self._plan if stage is None else self._plan.for_stage(stage)
         receipts, held_out = {}, stage is not None and self._plan.stages[stage].when == HELD_OUT
         for ledger in map(self._open, {self._paths[client] for client in clients}):
-            if ledger.charge(ledger.release_of(plan, members), run, self._split, held_out):
+            if ledger.charge(ledger.release_of(plan, members), run, self._split, held_out, entry or Entry()):
                 receipts[ledger.path] = "{} {}".format(*ledger.receipt(run))
         paid = {client: receipts[self._paths[client]] for client in clients if self._paths[client] in receipts}
         self._receipts.write(run, paid)
         return list(paid)
+
+    def answered(self, run: str) -> Answered:
+        """What the ledgers show of a run, which outlasts this process."""
+        entries = [x.entry for file in set(self._paths.values()) for x in self._open(file).trail(run)]
+        stages = functools.reduce(operator.or_, (entry.stages for entry in entries), 0)
+        return Answered(max((entry.round for entry in entries), default=-1), stages)
 
     def forget(self, run: str) -> None:
         """Drops the copies of a finished run's receipts."""

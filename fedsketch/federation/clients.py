@@ -7,7 +7,6 @@ import hashlib
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,14 +16,18 @@ from fedsketch.federation import runs, wire
 from fedsketch.federation.accounts import Accounts, require_unpaid
 from fedsketch.federation.digests import DataDigests
 from fedsketch.federation.replica import Replica
+from fedsketch.federation.sessions import Sessions, digest_of_run
 from fedsketch.federation.setup import Setup
 from fedsketch.federation.wire import Kind, Message
 from fedsketch.federation.worker import Operator
 from fedsketch.methods import WorkerMethod, sparse
 from fedsketch.methods.base import Tensors
 from fedsketch.privacy import rules
+from fedsketch.privacy.answered import Answered
+from fedsketch.privacy.ledger import Entry
 from fedsketch.privacy.mechanisms.base import Mechanism, Releases, Spec
 from fedsketch.privacy.redaction import redact_errors
+from fedsketch.privacy.secure_sum.signed import Keyring
 from fedsketch.problem.evaluation import Evaluation
 from fedsketch.problem.task import Task
 from fedsketch.sketch.quantising import quantise
@@ -38,9 +41,9 @@ def log_own_scores(client: str, scores: dict[str, Any]) -> None:
     logging.getLogger(__name__).warning(text, client, scores["units"], figures)
 
 
-def hello(held: range, kernels: str = "cpu", refusal: str = "") -> bytes:
+def hello(held: range, kernels: str = "cpu", refusal: str = "", keys: Tensors | None = None) -> bytes:
     texts = {name: wire.pack_bytes(text.encode()) for name, text in (("kernels", kernels), ("refusal", refusal[:1000]))}
-    return Message(Kind.HELLO, 0, {"held": torch.tensor([held.start, held.step]), **texts}).encode()
+    return Message(Kind.HELLO, 0, {"held": torch.tensor([held.start, held.step]), **texts, **(keys or {})}).encode()
 
 
 LOST = Message(Kind.LOST, 0, {}).encode()
@@ -55,45 +58,39 @@ def _split(setup: Setup, task: Task, held: range) -> str:
 class Clients:
     """The clients that one process holds. They share a replica, whose weights follow the broadcasts alone."""
 
-    _run: str  # the run's id; empty if the server sends none
-    _asked: int  # the last round that was answered
-    _stages_asked: int  # a bit for each stage that was
+    run: str  # the run's id; empty if the server sends none
+    answered: Answered
     _open: int  # the number of the latest round or stage, in messages
     _tag: int  # its tag
     _taking_part: list[int]  # in it, until its second request
     _in_step: bool  # whether the replica has had every update
     _memory: defaultdict[int, Tensors]  # what the method keeps for each client
     _secrets: dict[int, Tensors]  # each client's secrets in the round's secure sum
+    _sessions: Sessions | None  # their keys in the signed one
 
     def __init__(
-        self,
-        setup: Setup,
-        task: Task,
-        held: range,
-        device: torch.device,
-        ledger: Path | None = None,
-        runs_the_server: bool = False,
-        microbatch: int | None = None,
-        is_the_server: bool = False,
+        self, setup: Setup, task: Task, held: range, device: torch.device, operator: Operator | None = None
     ) -> None:
-        """With `is_the_server`, no message leaves this process, so a ledger's errors can be shown as they are."""
         self.setup, self.held, self._plan, self._mechanism = setup, held, setup.plan, setup.plan.mechanism
-        self._beside_server = is_the_server
-        with self._ledger_errors():
-            self._accounts = (
-                Accounts(ledger, setup.plan, held, task.client_name, _split(setup, task, held)) if ledger else None
-            )
+        self._operator = operator = operator or Operator()
+        self._files, self._accounts = task.files, None
+        if operator.ledger:
+            with self._ledger_errors():
+                self._accounts = Accounts(
+                    operator.ledger, setup.plan, held, task.client_name, _split(setup, task, held)
+                )
         self._digests, self._name_of = DataDigests(task), task.client_name
         self.on_own_scores: Callable[[str, dict[str, Any]], None] = log_own_scores
         task = dataclasses.replace(task, client_data=self._digests.read)
         self.replica = Replica(setup, task, device)
-        operator = Operator(ledger is not None, runs_the_server, microbatch)
         self.worker = setup.build_worker(self.replica, task, held, operator)
         self.restore(None)
 
     def _ledger_errors(self) -> contextlib.AbstractContextManager[None]:
         """They hold names, paths and limits. A server elsewhere gets the same words for all, and the log the cause."""
-        return contextlib.nullcontext() if self._beside_server else redact_errors("the node's check of the run")
+        return (
+            contextlib.nullcontext() if self._operator.is_the_server else redact_errors("the node's check of the run")
+        )
 
     def handle(self, data: bytes) -> Iterator[bytes]:
         """The replies, each made as it is taken."""
@@ -130,34 +127,42 @@ class Clients:
     def _keep_notes(self) -> None:
         """They serve --resume, so they end with the last round."""
         if self.replica.round < self._plan.rounds:
-            self._digests.compare(self._run)
+            self._digests.compare(self.run)
         else:
             self.forget_notes()
 
     def forget_notes(self) -> None:
-        self._digests.forget(self._run)
+        self._digests.forget(self.run)
         if self._accounts:
-            self._accounts.forget(self._run)
+            self._accounts.forget(self.run)
 
     def _start(self, message: Message) -> bytes:
         if wire.unpack_bytes(message.tensors["setup"]) != self.setup.text.encode():
             raise FedsketchError("the server changed the plan during the run")
         self.replica.restore(wire.under("replica", message.tensors))
-        if self._asked < 0 and not self._stages_asked:
-            self._run = runs.id_in(message.tensors)
+        if self.answered == Answered():
+            self._join(runs.id_in(message.tensors), self._sessions.export() if self._sessions else None)
             with self._ledger_errors():
                 self._admit(message.round)
         self._in_step, self._taking_part, self._secrets = True, [], {}
-        return hello(self.held, self.replica.kernels)
+        return hello(self.held, self.replica.kernels, keys=self._sessions.announced() if self._sessions else {})
+
+    def _join(self, run: str, secrets: Tensors | None) -> None:
+        self.run = run
+        if self._mechanism.needs_keys:
+            keyring = self._operator.keyring or Keyring.simulated(self._plan.clients)
+            self._sessions = Sessions(keyring, digest_of_run(self.setup.text, run, self._files), self.held, secrets)
 
     def _admit(self, round: int) -> None:
         """Refuses a run that another ledger has paid for so far, or whose remaining rounds do not fit."""
-        if self._accounts:
-            if round:
-                self._accounts.require_same_ledgers(self._run)
-            self._accounts.require_room(round, self.replica.results)
-        elif round:
-            require_unpaid(self._run, self.held)
+        if not self._accounts:
+            return require_unpaid(self.run, self.held) if round else None
+        if self._operator.server:
+            self.answered = self._accounts.answered(self.run)
+        if round:
+            self._accounts.require_same_ledgers(self.run)
+        begun = [n for n in range(len(self._plan.stages)) if n in self.replica.results or self.answered.has_stage(n)]
+        self._accounts.require_room(round, begun)
 
     def _update(self, message: Message) -> None:
         self._in_step &= message.tag == self.replica.version
@@ -169,48 +174,54 @@ class Clients:
         return Message(kind, self._open, tensors, client, self._tag, phase).encode()
 
     def _uploads(self, ask: Message) -> Iterator[bytes]:
-        stage, self._taking_part, self._secrets = self.replica.stage_of(ask), [], {}
-        cohort = self._enter_round(ask) if stage is None else self._enter_stage(stage, ask)
-        if cohort is None:
+        plan, stage, self._taking_part, self._secrets = self._plan, self.replica.stage_of(ask), [], {}
+        if not (self._enter_round(ask) if stage is None else self._enter_stage(stage, ask)):
             yield LOST
             return
         self._open, self._tag = ask.round, ask.tag
+        cohort: Sequence[int]
+        if self._sessions:
+            self._mechanism.require_cohort(len(cohort := self._sessions.cohort_in(ask)))
+        else:
+            cohort = plan.cohorts.known_to(
+                ask.tensors["cohort"].tolist() if "cohort" in ask.tensors else None, ask.round
+            )
         clients = [client for client in cohort if client in self.held]
         if self._accounts:
+            entry = Entry(self._operator.server, self.setup.purpose, self.answered.round, self.answered.stages)
             with self._ledger_errors():
-                clients = self._accounts.charge(clients, len(cohort), self._run, stage)
+                clients = self._accounts.charge(clients, len(cohort), self.run, stage, entry)
         self._taking_part, (mechanism, spec, releases) = clients, self._sum(stage, len(cohort))
+        if self._sessions:
+            spec = dataclasses.replace(spec, members=len(cohort), mask=self._sessions.masks_for(ask))
         for client, upload in zip(clients, mechanism.upload(spec, clients, releases, self._secrets), strict=True):
             yield self._encode(wire.REPLIES[mechanism.topic], client, upload)
 
-    def _enter_round(self, ask: Message) -> Sequence[int] | None:
-        """Returns the cohort, or None if the replica is not the server's."""
-        replica, plan = self.replica, self._plan
-        if not self._asked < ask.round < plan.rounds:
-            raise FedsketchError(f"a client answers no round twice and none beyond the plan, as {ask.round + 1} is")
+    def _enter_round(self, ask: Message) -> bool:
+        """False, with nothing spent, if the replica is not the server's."""
+        replica = self.replica
+        self.answered.require_new_round(self._plan, ask.round)
         tensors = replica.turn_to(ask)
         self._in_step = self._in_step and ask.tag == replica.tag and replica.matches(tensors["course"][1:])
-        if not self._in_step:
-            return None
-        clip_scale, most = float(tensors["course"][0]), rules.most_clip_scale(plan)
-        if not 1 / most <= clip_scale <= most:
-            raise FedsketchError("the server asked for a clip norm that the plan does not allow")
-        self._asked, replica.clip_scale = ask.round, clip_scale
-        return plan.cohorts.known_to(tensors["cohort"].tolist() if "cohort" in tensors else None, ask.round)
+        if self._in_step:
+            clip_scale, most = float(tensors["course"][0]), rules.most_clip_scale(self._plan)
+            if not 1 / most <= clip_scale <= most:
+                raise FedsketchError("the server asked for a clip norm that the plan does not allow")
+            self.answered.round, replica.clip_scale = ask.round, clip_scale
+        return self._in_step
 
-    def _enter_stage(self, stage: int, ask: Message) -> Sequence[int] | None:
-        if self._stages_asked >> stage & 1:
-            raise FedsketchError(f"a client answers no stage twice, as {self._plan.stages[stage].name!r} would be")
+    def _enter_stage(self, stage: int, ask: Message) -> bool:
         self._in_step = self._in_step and ask.tag == self.replica.version
-        self._stages_asked |= self._in_step << stage
-        return range(self._plan.clients) if self._in_step else None
+        if self._in_step:
+            self.answered.enter_stage(self._plan, stage, int(ask.tensors.get("next_round", 0)))
+        return self._in_step
 
     def _sum(self, stage: int | None, members: int) -> tuple[Mechanism, Spec, Releases]:
         """What these clients' part in a round or a stage is made with."""
         if stage is None:
             releases = functools.partial(self.worker.releases, members=members)
             return self._mechanism, self.replica.spec(self._memory), releases
-        releases = functools.partial(self.worker.releases_of_stage, stage)
+        releases = functools.partial(self.worker.releases_of_stage, stage, members=members)
         return self._plan.for_stage(stage).mechanism, self.replica.spec_of_stage(stage), releases
 
     def _answers(self, request: Message) -> Iterator[bytes]:
@@ -219,7 +230,7 @@ class Clients:
             raise FedsketchError("received a second request, which this method does not make")
         if index is None or not sparse.is_index(index, method.size):
             raise FedsketchError(f"received a request that does not hold ascending coordinates below {method.size}")
-        clients, self._taking_part = self._taking_part if request.round == self._asked == self._open else [], []
+        clients, self._taking_part = self._taking_part if request.round == self.answered.round == self._open else [], []
         for client in clients:
             exact = {"exact": method.answer(index, self._memory[client])}
             yield self._encode(Kind.ANSWER, client, quantise(exact, self.setup.upload_bits))
@@ -234,33 +245,28 @@ class Clients:
 
     def export(self) -> Tensors:
         """All that carries over to the next message, for engines whose processes do not."""
-        marks = torch.tensor(
-            [self._asked, self._in_step, self.replica.clip_scale, self._stages_asked, self._open], dtype=torch.float64
-        )
+        marks = [self.answered.round, self.answered.stages, self._in_step, self._open, self.replica.clip_scale]
         return {
-            "marks": marks,
-            **runs.as_tensors(self._run),
+            "marks": torch.tensor(marks, dtype=torch.float64),
+            **runs.as_tensors(self.run),
             "taking_part": torch.tensor(self._taking_part, dtype=torch.int64),
             **wire.prefixed("replica", self.replica.export()),
+            **wire.prefixed("session", self._sessions.export() if self._sessions else {}),
             **wire.numbered("memory", self._memory),
             **wire.numbered("member", self._secrets),
         }
 
     def restore(self, state: Tensors | None) -> None:
         """Returns to an exported state, or with None to before the start."""
-        self._asked, self._in_step, self._tag, self._run = -1, False, 0, runs.id_in(state or {})
-        self._taking_part, self._memory, self._secrets = [], defaultdict(dict), {}
-        self._stages_asked, self._open = 0, -1
+        self.run, self.answered, self._in_step, self._open, self._tag = "", Answered(), False, -1, 0
+        self._taking_part, self._memory, self._secrets, self._sessions = [], defaultdict(dict), {}, None
         if state is None:
             return
+        self._join(runs.id_in(state), wire.under("session", state))
         self.replica.restore(wire.under("replica", state))
-        asked, in_step, self.replica.clip_scale, stages_asked, number = state["marks"].tolist()
-        self._asked, self._in_step, self._stages_asked, self._open = (
-            int(asked),
-            bool(in_step),
-            int(stages_asked),
-            int(number),
-        )
+        *marks, self.replica.clip_scale = state["marks"].tolist()
+        round, stages, in_step, self._open = map(int, marks)
+        self.answered, self._in_step = Answered(round, stages), bool(in_step)
         self._tag = self.replica.tag if self._open < self._plan.rounds else self.replica.version
         self._taking_part = state["taking_part"].tolist()
         self._memory.update(wire.by_number(wire.under("memory", state, self.replica.device)))

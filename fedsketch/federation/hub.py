@@ -3,9 +3,9 @@
 import contextlib
 import logging
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
 
 from fedsketch.errors import FedsketchError
 from fedsketch.federation import wire
@@ -18,7 +18,7 @@ from fedsketch.methods import WorkerMethod
 _LOG = logging.getLogger(__name__)
 _SHORTEST_NAP, _LONGEST_NAP = 1e-4, 0.05
 _MOST_ERRORS = 3  # in a row, from a node that has never said hello
-_LARGEST_HELLO = 8192
+LARGEST_HELLO = 2**17  # with the keys of a node that simulates all the members of a secure sum
 
 
 @dataclass(frozen=True)
@@ -28,25 +28,37 @@ class Done:
     error: str | None = None
 
 
-class Link(Protocol):
+class Link(ABC):
     """All that an engine provides. A letter is a list of messages, and a node gets one letter at a time."""
 
+    @abstractmethod
     def nodes(self) -> Iterable[int]:
         """Those that can be reached now."""
 
+    @abstractmethod
     def send(self, node: int, letter: list[bytes]) -> None: ...
 
+    @abstractmethod
     def poll(self) -> Iterable[tuple[int, bytes | Done]]:
         """What has arrived, without waiting."""
 
+    def nap(self, seconds: float) -> None:
+        """Waits about so long. A link that can tell when something arrives may wait for that instead."""
+        time.sleep(seconds)
 
-def wait_until(ready: Callable[[], object], seconds: float = float("inf")) -> bool:
+    def name_of(self, node: int) -> str:
+        return f"node {node}"
+
+
+def wait_until(
+    ready: Callable[[], object], seconds: float = float("inf"), nap: Callable[[float], None] | None = None
+) -> bool:
     """Naps for a twentieth of the time waited so far, so a long wait costs no CPU and a short one no delay."""
     began = time.monotonic()
     while not ready():
         if (waited := time.monotonic() - began) > seconds:
             return False
-        time.sleep(min(max(_SHORTEST_NAP, waited / 20), _LONGEST_NAP))
+        (nap or time.sleep)(min(max(_SHORTEST_NAP, waited / 20), _LONGEST_NAP))
     return True
 
 
@@ -55,6 +67,7 @@ class _Node:
     held: range | None = None
     real: bool | None = None  # as its hello says; None if that is silent on it
     version: int | None = None  # the updates that it has been sent; None if it needs the weights
+    keys: dict[int, bytes] = field(default_factory=dict)  # its clients', for the signed secure sum
     busy: bool = False
     errors: int = 0
     refusal: str | None = None  # once set, it takes no more part
@@ -70,7 +83,7 @@ class Hub:
         self.kernels = {server.replica.kernels}  # all that the server and the nodes use
         self.seconds = {"clients": 0.0, "server": 0.0}  # of the latest round
 
-    def wait_for_quorum(self, everyone: bool = False) -> None:
+    def wait_for_quorum(self, everyone: bool = False, seconds: float | None = None) -> None:
         """Waits for a quorum of the clients, or for all that may still come. No round is spent on waiting."""
         clients, quorum = self._plan.clients, self._plan.min_clients(self._plan.clients)
 
@@ -88,10 +101,11 @@ class Hub:
             hopeless = left < quorum or (None in gone and all(n.refusal is not None for n in self._nodes.values()))
             return hopeless or sum(map(len, ready)) >= (left if everyone else quorum)
 
-        wait_until(enough, self._timeout)
+        seconds = seconds or self._timeout
+        wait_until(enough, seconds, self._link.nap)
         if (present := sum(map(len, self._ready()))) < quorum:
             reasons = sorted({node.refusal for node in self._nodes.values() if node.refusal})
-            why = f"a node says: {reasons[0]}" if reasons else f"the others did not answer in {self._timeout:g} s"
+            why = f"a node says: {reasons[0]}" if reasons else f"the others did not answer in {seconds:g} s"
             raise FedsketchError(f"{present} of {clients} clients are there, and the quorum is {quorum}; {why}")
         held, first = next(iter(self._ready().items()))
         count_colluders(self._server, held.step, self._nodes[first].real)
@@ -99,9 +113,11 @@ class Hub:
     def play_round(self, stage: int | None = None) -> Outcome | None:
         """Plays the next round of training, or a stage. None if the plan passes over the round."""
         server, began = self._server, time.perf_counter()
+        nodes = list(self._ready().values())
+        server.keys = {client: key for id in nodes for client, key in self._nodes[id].keys.items()}
         if not (server.open_round() if stage is None else server.open_stage(stage)):
             return None
-        nodes, outcome, waited = list(self._ready().values()), None, 0.0
+        outcome, waited = None, 0.0
         while outcome is None:
             asked = time.perf_counter()
             nodes = self._exchange(nodes, server.calls, repair=server.is_asking)
@@ -151,7 +167,7 @@ class Hub:
                     self._send(id, calls(nodes[id].held or range(0)))
             return not any(node.busy for node in nodes.values())
 
-        if not wait_until(all_in, self._timeout):
+        if not wait_until(all_in, self._timeout, self._link.nap):
             _LOG.warning("%d node(s) did not answer in %g s", sum(n.busy for n in nodes.values()), self._timeout)
         return [id for id, node in nodes.items() if not node.busy and node.version is not None and node.refusal is None]
 
@@ -160,7 +176,7 @@ class Hub:
             node = self._nodes[id]
             if isinstance(reply, Done):
                 self._done(id, node, reply.error)
-            elif wire.kind_of(reply) == Kind.HELLO and len(reply) <= _LARGEST_HELLO:
+            elif wire.kind_of(reply) == Kind.HELLO and len(reply) <= LARGEST_HELLO:
                 self._hello(id, node, reply)
             elif wire.kind_of(reply) == Kind.LOST:
                 node.version = None
@@ -174,10 +190,10 @@ class Hub:
             error = "it did not say which clients it holds"
         node.busy, node.errors = False, 0 if error is None else node.errors + 1
         if error is not None:
-            _LOG.warning("node %d failed: %s", id, _printable(error))
+            _LOG.warning("%s failed: %s", self._link.name_of(id), printable(error))
             node.version = None
             if node.held is None and node.errors >= _MOST_ERRORS:
-                node.refusal = _printable(error)
+                node.refusal = printable(error)
 
     def _hello(self, id: int, node: _Node, data: bytes) -> None:
         with contextlib.suppress(ValueError, LookupError, TypeError):
@@ -196,14 +212,18 @@ class Hub:
                     refusal = (
                         refusal or "real and simulated nodes cannot share the noise, and it differs from the others"
                     )
+                try:
+                    node.keys = {} if refusal else self._server.signed_keys(tensors, node.held)
+                except FedsketchError as fault:
+                    refusal = str(fault)
             self.kernels |= {kernels} & {"cpu", "cuda", "reference"} if not refusal else set()
             if refusal:
-                node.refusal = _printable(refusal)
-                _LOG.warning("node %d takes no part: %s", id, node.refusal)
+                node.refusal = printable(refusal)
+                _LOG.warning("%s takes no part: %s", self._link.name_of(id), node.refusal)
             return
         self._server.dropped["malformed"] += 1
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """One line of a node's text, with nothing that a terminal would obey."""
     return "".join(c if c.isprintable() else " " for c in (text.strip().splitlines() or [""])[-1])[:1000]

@@ -91,7 +91,12 @@ class Replica:
     def ask(self, stage: int | None = None) -> wire.Message:
         """Server: the call for the uploads of this round, or of a stage."""
         if stage is not None:
-            return wire.Message(wire.Kind.ASK, self.setup.plan.rounds + stage, {}, tag=self.version)
+            return wire.Message(
+                wire.Kind.ASK,
+                self.setup.plan.rounds + stage,
+                {"next_round": torch.tensor([self.round])},
+                tag=self.version,
+            )
         config = torch.cat([torch.tensor([self.clip_scale], dtype=torch.float64), self.fingerprint()])
         return wire.Message(wire.Kind.ASK, self.round, {"course": config, **self._chosen_compression()}, tag=self.tag)
 

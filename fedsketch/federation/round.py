@@ -37,11 +37,14 @@ class Outcome:
 
 
 def play_round(
-    replica: "Replica", mechanism: "Mechanism", state: Tensors, controllers: Sequence["Controller"]
+    replica: "Replica",
+    mechanism: "Mechanism",
+    cohort: Sequence[int],
+    state: Tensors,
+    controllers: Sequence["Controller"],
 ) -> "Steps[Outcome]":
     """`state` is the method's, on the server."""
     round, spec, method = replica.round, replica.spec(), replica.method
-    cohort = replica.setup.plan.cohorts.members(round)
     total = yield from mechanism.aggregate(spec, cohort)
 
     def mean_of(values: Tensor) -> Tensor:
@@ -60,10 +63,10 @@ def play_round(
     return Outcome(total, encoded, figures)
 
 
-def play_stage(replica: "Replica", index: int) -> "Steps[Outcome]":
-    """The same private sum, with a statistic for its query. All clients take part."""
+def play_stage(replica: "Replica", index: int, cohort: Sequence[int]) -> "Steps[Outcome]":
+    """The same private sum, with a statistic for its query."""
     plan, statistic = replica.setup.plan.for_stage(index), replica.statistics[index]
-    total = yield from plan.mechanism.aggregate(replica.spec_of_stage(index), plan.cohorts.members(0))
+    total = yield from plan.mechanism.aggregate(replica.spec_of_stage(index), cohort)
     update = replica.result(index, statistic.finish(replica.model, total.parts["table"], total.multiplier))
     replica.apply(update)
     return Outcome(total, update.encode())

@@ -2,18 +2,20 @@
 
 import logging
 from collections import Counter, deque
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from fedsketch.errors import Abandoned, FedsketchError
-from fedsketch.federation import runs, wire
+from fedsketch.federation import runs, sessions, wire
 from fedsketch.federation.replica import Replica
 from fedsketch.federation.round import Outcome, play_round, play_stage
 from fedsketch.federation.setup import Setup
 from fedsketch.federation.wire import Kind, Message
 from fedsketch.methods.base import Tensors
 from fedsketch.privacy.mechanisms.exchange import Exchange, Steps
+from fedsketch.privacy.secure_sum.signed import Keyring
 from fedsketch.problem.task import Task
 
 _MOST_NAMED = 10  # clients whose first overlong upload gets a line in the log
@@ -47,6 +49,8 @@ class Server:
         # Messages that were scaled down, by client. This comes before the server's noise: never store or publish it.
         self.projected: Counter[int] = Counter()
         self.memories: dict[int, Tensors] = {}  # the clients', across a stop
+        self.keyring: Keyring | None = None  # the roster's, if it has one
+        self.keys: dict[int, bytes] = {}  # for the signed secure sum: those of the clients that are there
         self._state: Tensors = {}  # the method's
         self._updates: deque[bytes] = deque()  # the latest, as long as they are smaller than the model
         self._round: _Round | None = None
@@ -74,15 +78,34 @@ class Server:
         if replica.round >= plan.rounds:
             raise FedsketchError(f"the plan covers {plan.rounds} rounds, and they are over")
         try:
-            return self._open(play_round(replica, self._mechanism, self._state, self.controllers), replica.ask())
+            return self._open(
+                play_round(replica, self._mechanism, self._cohort(), self._state, self.controllers), replica.ask()
+            )
         except Abandoned:
             replica.round += 1
             return False
 
     def open_stage(self, index: int) -> bool:
-        return self._open(play_stage(self.replica, index), self.replica.ask(index))
+        return self._open(play_stage(self.replica, index, self._cohort()), self.replica.ask(index))
+
+    def _cohort(self) -> Sequence[int]:
+        """A secret one is drawn here, once for each round."""
+        return sorted(self.keys) if self._mechanism.needs_keys else self.setup.plan.cohorts.members(self.replica.round)
+
+    def signed_keys(self, hello: Tensors, held: range) -> dict[int, bytes]:
+        """Those that a node announces. One that the others would refuse is refused here, if there is a roster."""
+        if not self._mechanism.needs_keys:
+            return {}
+        keys, run = sessions.keys_in(hello), sessions.digest_of_run(self.setup.text, self.run.id, self._files)
+        if sorted(keys) != list(held):
+            raise FedsketchError("it has no key for the secure sum")
+        for client, key in keys.items() if self.keyring else ():
+            assert self.keyring
+            self.keyring.require_signed(run, client, key)
+        return keys
 
     def _open(self, steps: Steps[Outcome], ask: Message) -> bool:
+        ask = replace(ask, tensors=ask.tensors | sessions.as_tensors(self.keys))
         self._round = _Round(steps, next(steps), ask, ask.round, ask.tag)
         self._meter(self._round)
         return True
@@ -91,6 +114,11 @@ class Server:
     def is_asking(self) -> bool:
         """Whether this is a round's first exchange, which a node may still join."""
         return self._round is not None and self._round.ask is not None
+
+    @property
+    def largest_reply(self) -> int:
+        """In bytes: a reply in this exchange, or a client's memory."""
+        return max(self._round.reply_size if self._round else 0, _MOST_MEMORY * self.replica.weights.nbytes) + _SLACK
 
     def calls(self, held: range) -> list[bytes]:
         """For the node with these clients. Of a secret cohort it learns only which of them are members."""

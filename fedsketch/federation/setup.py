@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Setup:
     text: str  # the settings and the plan as JSON, from which a node builds the same parts
+    purpose: str  # in a few words, for ledgers
     plan: Plan
     units: float | None  # expected in a step, if their number is declared. Otherwise the first stage counts them
     members: int  # expected in a cohort

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from torch import Tensor
 
 from fedsketch.federation.replica import Replica
 from fedsketch.kernels.reference import wide
+from fedsketch.privacy.secure_sum.signed import Keyring
 from fedsketch.privacy.stages import HELD_OUT
 from fedsketch.queries import statistics
 from fedsketch.queries.base import Query, Step
@@ -16,9 +18,12 @@ from fedsketch.queries.base import Query, Step
 class Operator:
     """What a node's own operator has chosen, and no server can change."""
 
-    has_ledger: bool = False
+    ledger: Path | None = None
     runs_the_server: bool = False  # as in a simulation, where the server's settings are the operator's own
     microbatch: int | None = None
+    is_the_server: bool = False  # no message leaves the process, so a ledger's errors can be shown as they are
+    keyring: Keyring | None = None  # for the signed secure sum; a simulation has none
+    server: str = ""  # its name, if it is authenticated. The ledger then also binds a process that starts again
 
 
 class Worker:
@@ -30,13 +35,13 @@ class Worker:
         """What each client gives the mechanism in the replica's round, in a cohort of `members`."""
         return self._step(clients, self._replica.round, members)
 
-    def releases_of_stage(self, index: int, clients: Sequence[int]) -> Iterator[Tensor]:
+    def releases_of_stage(self, index: int, clients: Sequence[int], members: int) -> Iterator[Tensor]:
         replica, plan = self._replica, self._replica.setup.plan
         mechanism, held_out = plan.for_stage(index).mechanism, plan.stages[index].when == HELD_OUT
         sums = statistics.bounded_sums(replica.statistics[index], replica.model, self.query.data, clients, held_out)
         for client, bounded in zip(clients, sums, strict=True):
             self.before_noise(bounded.values)
-            yield mechanism.add_local_noise(bounded, client, -1 - index, plan.clients)
+            yield mechanism.add_local_noise(bounded, client, -1 - index, members)
 
     def _step(self, clients: Sequence[int], number: int, members: int) -> Iterator[Tensor]:
         replica, method = self._replica, self._replica.method

@@ -20,6 +20,13 @@ _ROUNDING = 2.0**-51
 _SLACK = 1e-7  # of delta and of epsilon, for the rounding of a closed form and of its root
 
 
+def rounded_up(epsilon: float) -> str:
+    """Three decimals, never below the bound itself."""
+    if epsilon == math.inf:
+        return f"above {MOST_EPSILON:g}"
+    return f"{math.ceil(epsilon * 1000) / 1000:.15g}"
+
+
 def _interval(multiplier: float, rate: float, rounds: int) -> float:
     """A grid fine enough for one round's privacy loss, and coarse enough that all rounds fit in memory.
 

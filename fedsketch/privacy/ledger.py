@@ -29,10 +29,12 @@ _FORMAT_1 = """
 CREATE TABLE terms (epsilon REAL, delta REAL, unit TEXT, trust TEXT, renyi_order INTEGER);
 CREATE TABLE releases (multiplier REAL, rate REAL, steps INTEGER, last TEXT, PRIMARY KEY (multiplier, rate));
 """
-_CREDITS = """
-CREATE TABLE IF NOT EXISTS credits (
-    split TEXT, multiplier REAL, rate REAL, steps INTEGER, PRIMARY KEY (split, multiplier, rate)
-)"""
+# Made when they are first needed, so a ledger in format 2 may lack them.
+_LATER_TABLES = (
+    "credits (split TEXT, multiplier REAL, rate REAL, steps INTEGER, PRIMARY KEY (split, multiplier, rate))",
+    "spending (run TEXT, multiplier REAL, rate REAL, steps INTEGER, PRIMARY KEY (run, multiplier, rate))",
+    "runs (run TEXT PRIMARY KEY, first TEXT, last TEXT, server TEXT, purpose TEXT, round INTEGER, stages INTEGER)",
+)
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,28 @@ class Receipt(NamedTuple):
     def follows(self, earlier: "Receipt") -> bool:
         """False for another ledger's, and for that of a copy from before `earlier`."""
         return self.token == earlier.token and self.rounds >= earlier.rounds
+
+
+class Entry(NamedTuple):
+    """What a ledger notes about a run, along with each charge."""
+
+    server: str = ""
+    purpose: str = ""
+    round: int = -1  # these two say what the client has answered, as in `Answered`
+    stages: int = 0
+
+
+class Spending(NamedTuple):
+    """One run in a ledger's trail."""
+
+    run: str
+    first: str  # in UTC
+    last: str
+    entry: Entry
+    releases: list[Release]
+
+
+_NO_ENTRY = Entry()
 
 
 class _Choice(NamedTuple):
@@ -93,11 +117,22 @@ def _releases(db: sqlite3.Connection) -> list[Release]:
     return [Release(*row) for row in db.execute("SELECT multiplier, rate, steps FROM releases ORDER BY last")]
 
 
-def _credit(db: sqlite3.Connection, split: str) -> list[Release]:
-    db.execute(_CREDITS)
-    return [
-        Release(*row) for row in db.execute("SELECT multiplier, rate, steps FROM credits WHERE split = ?", (split,))
-    ]
+def _rows(db: sqlite3.Connection, table: str, where: str = "", *values: object) -> list[tuple]:
+    """A table that has not been made has none."""
+    if not db.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (table,)).fetchone():
+        return []
+    return db.execute(f"SELECT * FROM {table} {where}", values).fetchall()
+
+
+def _under(db: sqlite3.Connection, table: str, column: str, key: str) -> list[Release]:
+    return [Release(*row[1:]) for row in _rows(db, table, f"WHERE {column} = ?", key)]
+
+
+def _add(db: sqlite3.Connection, table: str, key: str, releases: Sequence[Release]) -> None:
+    db.executemany(
+        f"INSERT INTO {table} VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET steps = steps + excluded.steps",
+        [(key, *dataclasses.astuple(release)) for release in releases],
+    )
 
 
 def _excess(release: Release, credit: Sequence[Release], filters: Sequence[Filter]) -> list[Release]:
@@ -189,26 +224,32 @@ class Ledger:
         share = _GAUSSIAN_SHARE if new.rate == 1 and _format(db) > 1 else 0.0
         return self._chosen(db) or _choose(self.terms, new, share)
 
-    def require_room(self, *releases: Release, held_out: Release | None = None) -> None:
-        """Refuses `releases`, in this order, and then one on the units that they leave out, unless all would fit."""
+    def require_room(self, *releases: Release, held_out: Release | None = None) -> float:
+        """Refuses `releases`, in this order, and then one on the units that they leave out, unless all would fit.
+
+        Returns the epsilon that the ledger would then show.
+        """
         with self._transaction() as db:
             filters, history = self._choice_with(db, releases[0]).filters(self.terms), [*_releases(db), *releases]
         history += _excess(held_out, releases, filters) if held_out else []
+        epsilon = min(each.epsilon_of(history) for each in filters)
         if not any(each.spent(history) <= 1 for each in filters):
-            epsilon = min(each.epsilon_of(history) for each in filters)
             raise FedsketchError(
                 f"this run would take the ledger {self.path} to epsilon {epsilon:.3g}, and its limit is "
                 f"{self.terms.epsilon:g}: ask for a smaller epsilon"
             )
+        return epsilon
 
-    def charge(self, release: Release, run: str = "", split: str = "", held_out: bool = False) -> bool:
+    def charge(
+        self, release: Release, run: str = "", split: str = "", held_out: bool = False, entry: Entry = _NO_ENTRY
+    ) -> bool:
         """Records a round of `run` before it is released. If it would pass the limit, writes nothing and is False.
 
         `split` names a way to hold units out. What is charged under that name did not read them, so it is a credit
         towards one release that reads only the `held_out`, which is charged for the rest of its cost.
         """
         with self._transaction() as db:
-            choice, credit = self._choice_with(db, release), _credit(db, split) if held_out else []
+            choice, credit = self._choice_with(db, release), _under(db, "credits", "split", split) if held_out else []
             filters = choice.filters(self.terms)
             due = _excess(release, credit, filters) if held_out else [release]
             if not any(each.spent([*_releases(db), *due]) <= 1 for each in filters):
@@ -225,16 +266,36 @@ class Ledger:
                 "INSERT INTO receipts VALUES (?, ?, 1) ON CONFLICT (run) DO UPDATE SET rounds = rounds + 1",
                 (run, secrets.token_hex(8)),
             )
+            for table in _LATER_TABLES:
+                db.execute(f"CREATE TABLE IF NOT EXISTS {table}")
+            _add(db, "spending", run, due)
+            db.execute(
+                "INSERT INTO runs VALUES (?, datetime('now'), datetime('now'), ?, ?, ?, ?) "
+                "ON CONFLICT DO UPDATE SET last = excluded.last, round = excluded.round, stages = excluded.stages",
+                (run, *entry),
+            )
             if held_out:
                 db.execute("DELETE FROM credits WHERE split = ?", (split,))
             elif split:
-                db.execute(_CREDITS)
-                db.execute(
-                    "INSERT INTO credits VALUES (?, ?, ?, ?) "
-                    "ON CONFLICT (split, multiplier, rate) DO UPDATE SET steps = steps + excluded.steps",
-                    (split, *dataclasses.astuple(release)),
-                )
+                _add(db, "credits", split, [release])
         return True
+
+    def trail(self, run: str | None = None) -> list["Spending"]:
+        """Each run that it has paid for, or only this one, from the first. Release 0.1.0 kept no trail."""
+        with self._transaction() as db:
+            rows = _rows(db, "runs", "WHERE ? IN (run, '*') ORDER BY rowid", "*" if run is None else run)
+            return [
+                Spending(id, first, last, Entry(*rest), _under(db, "spending", "run", id))
+                for id, first, last, *rest in rows
+            ]
+
+    def epsilon_of(self, releases: Sequence[Release]) -> float:
+        """The least limit that these would fit under the ledger's filters, or under those that it would choose."""
+        if not releases:
+            return 0.0
+        with self._transaction() as db:
+            filters = self._choice_with(db, releases[0]).filters(self.terms)
+        return max(0.0, min(each.epsilon_of(releases) for each in filters))
 
     def receipt(self, run: str) -> Receipt:
         with self._transaction() as db:

@@ -41,6 +41,7 @@ class Plan:
     stages: tuple[Stage, ...] = ()  # besides the training
     held_out: float = 0.0  # the share of the units that only the last stage reads
     sites_per_unit: int = 1  # the most clients that hold a part of one unit, each of which clips its own
+    signed: bool = False  # whether shared noise has the secure sum of one exchange, in place of Bonawitz et al.'s
     # Each process finds these two out for itself. They are neither sent nor stored.
     nodes: int | None = None  # the real nodes that the shares are sized for; None in a simulation
     exposed_to: int | None = None  # real nodes that may have drawn shares which were sized for colluding clients
@@ -50,7 +51,7 @@ class Plan:
 
     def as_stored(self) -> dict[str, Any]:
         """Fields that release 0.1.0 did not have are left out where they have their defaults."""
-        later = ("counts_nodes", "stages", "held_out", "sites_per_unit")
+        later = ("counts_nodes", "stages", "held_out", "sites_per_unit", "signed")
         left_out = ("nodes", "exposed_to", *(name for name in later if getattr(self, name) == getattr(Plan, name)))
         return {name: value for name, value in asdict(self).items() if name not in left_out}
 
@@ -76,7 +77,7 @@ class Plan:
     @property
     def mechanism(self) -> Mechanism:
         """A new one at each use, since a server's may remember its noise."""
-        return MECHANISMS[self.noise](self)
+        return MECHANISMS["signed" if self.signed else self.noise](self)
 
     @property
     def cohorts(self) -> Cohorts:
@@ -110,6 +111,16 @@ class Plan:
     def min_clients(self, members: int) -> int:
         """How many of a cohort's members must answer."""
         return rules.quorum_of(members, self.quorum)
+
+    def rounds_to_repeat(self, stage: int) -> int | None:
+        """How many rounds of training cost at least as much as a stage before them. None if they cannot be compared.
+
+        Unsampled releases compose by the sum of their squared mu, however each was chosen (privacy/filters.py).
+        """
+        if self.stages[stage].when != BEFORE or self.sample_rate < 1:
+            return None
+        ratio = (self.noise_multiplier / self.stages[stage].noise_multiplier) ** 2 / self.local_steps
+        return math.floor(ratio) + 1 if self.noise else 0
 
     # What it earns
 

@@ -33,6 +33,10 @@ def require_in_range(plan: "Plan") -> None:
         raise FedsketchError(f"{plan.clients} clients cannot take turns over {plan.cycle} rounds")
     if not 1 <= plan.bands <= (min(plan.cycle or 1, MOST_BANDS) if plan.mechanism.trusts_server else 1):
         raise FedsketchError(f"bands needs server noise, and is at most {MOST_BANDS} and the rounds of a cycle")
+    if plan.noise not in (None, "server", "worker", "shared") or (plan.signed and plan.noise != "shared"):
+        raise FedsketchError(f"there is no mechanism for noise {plan.noise} with these settings")
+    if plan.signed and plan.cohorts.partial:
+        raise FedsketchError("the signed secure sum takes every client in every round: use --secure-sum bonawitz")
     _require_sound_stages(plan)
     if plan.noise is None:
         return

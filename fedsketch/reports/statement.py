@@ -4,8 +4,8 @@ import functools
 import math
 
 from fedsketch import __version__
-from fedsketch.privacy import accounting
-from fedsketch.privacy.mechanisms import CentralNoise, LocalNoise, Mechanism, SharedNoise
+from fedsketch.privacy.accounting import rounded_up
+from fedsketch.privacy.mechanisms import CentralNoise, LocalNoise, Mechanism, SharedNoise, SignedNoise
 from fedsketch.privacy.plan import Plan
 from fedsketch.privacy.stages import BEFORE, HELD_OUT
 from fedsketch.problem.task import Task
@@ -13,13 +13,6 @@ from fedsketch.problem.task import Task
 
 def _rounded_down(multiplier: float) -> str:
     return f"{math.floor(multiplier * 1000) / 1000:g}"
-
-
-def rounded_up(epsilon: float) -> str:
-    """Three decimals, never below the bound itself."""
-    if epsilon == math.inf:
-        return f"above {accounting.MOST_EPSILON:g}"
-    return f"{math.ceil(epsilon * 1000) / 1000:.15g}"
 
 
 def _colluders(plan: Plan) -> str:
@@ -75,6 +68,17 @@ def _(mechanism: SharedNoise, premise: str) -> str:
         f"{_colluders(plan)}{premise} A round needed {100 * plan.quorum:g}% of its "
         "clients, and was otherwise abandoned before unmasking. Against a server that breaks the protocol only a "
         f"client's own share counts, and epsilon is {rounded_up(plan.epsilon_against_cheating_server() or 0)}."
+    )
+
+
+@_observers.register
+def _(mechanism: SignedNoise, premise: str) -> str:
+    plan = mechanism.plan
+    return (
+        "Each client added a share of the noise, and masked its sum with keys that the others had signed. So the same "
+        "guarantee holds against a server that breaks the protocol, if the operators have compared their rosters, "
+        f"even if it pools what it knows with {_colluders(plan)}{premise} A round needed at least "
+        f"{plan.min_clients(plan.clients)} clients, and showed nothing unless all of its cohort answered."
     )
 
 

@@ -16,6 +16,7 @@ from fedsketch.federation import wire
 from fedsketch.federation.clients import Clients
 from fedsketch.federation.hub import Done, Hub
 from fedsketch.federation.server import Server
+from fedsketch.federation.worker import Operator
 from fedsketch.methods import WorkerMethod
 from fedsketch.privacy.mechanisms import LocalNoise
 from fedsketch.privacy.mechanisms.base import Noised
@@ -82,7 +83,9 @@ class Trials:
             self._holder = max(turns, key=turns.__getitem__, default=0)
         tasks = (canary.task(train_size, plan.clients, holder) for holder in (None, self._holder))
         everyone, device = range(plan.clients), server.replica.device
-        self._links = [_Link(Clients(server.setup, task, everyone, device, microbatch=_WIDTH)) for task in tasks]
+        self._links = [
+            _Link(Clients(server.setup, task, everyone, device, Operator(microbatch=_WIDTH))) for task in tasks
+        ]
         self._start = {name: x.clone() for name, x in server.export().items()}
         self.observers = self._observers()
 
@@ -97,7 +100,12 @@ class Trials:
             "upload": (mechanism.is_whole_on_client, "the server", plan.epsilon_against_server(), not compresses),
             "table": (compresses, "a client's noisy table", claim, True),
             "colluders": (shared, f"the server and {colluders}", plan.epsilon_against_server(), True),
-            "cheat": (shared, "a cheating server", plan.epsilon_against_cheating_server(), True),
+            "cheat": (
+                shared and not mechanism.needs_keys,
+                "a cheating server",
+                plan.epsilon_against_cheating_server(),
+                True,
+            ),
         }
         return {key: Observer(name, x or 0.0, gaussian) for key, (there, name, x, gaussian) in seats.items() if there}
 

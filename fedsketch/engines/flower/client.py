@@ -27,7 +27,7 @@ SIMULATION_VARIABLE, LEDGER_VARIABLE = "FEDSKETCH_SIMULATION", "FEDSKETCH_LEDGER
 _STATE = "fedsketch"
 _OWN = (
     "task", "model", "partition", "data-dir", "clients", "client-column", "schema", "label", "windows", "ledger",
-    "device", "microbatch", "method", "optimizer", "encoding", "person-column", "classes",
+    "device", "microbatch", "method", "optimizer", "encoding", "person-column", "classes", "site", "roster",
 )  # fmt: skip
 
 
@@ -87,7 +87,7 @@ def respond_with(
     `method` and `optimizer` are plug-ins that the server may ask for, besides those in the node config.
     """
     names, objects = with_names({k: x for k, x in {"method": method, "optimizer": optimizer}.items() if x is not None})
-    keys = ("data-dir", "ledger", "device", "microbatch", "method", "optimizer")
+    keys = ("data-dir", "ledger", "device", "microbatch", "method", "optimizer", "site", "roster")
     index, count, own = _operators_choices(context, keys, **names)
     task = functools.partial(client_task, model, dataset, loss_fn, count)
     config = NodeConfig(index, count, own, task, trusting=_is_simulated(), simulated=_is_simulated(), objects=objects)

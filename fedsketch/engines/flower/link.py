@@ -9,13 +9,13 @@ from flwr.serverapp import Grid
 
 from fedsketch.engines.flower.records import unwrap, wrap
 from fedsketch.errors import FedsketchError
-from fedsketch.federation.hub import Done
+from fedsketch.federation.hub import Done, Link
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5  # between requests to the SuperLink
 _LIFETIME, _SHORTEST_LIFE = 4, 600.0  # of a letter: in time-outs, and in seconds
 
 
-class GridLink:
+class GridLink(Link):
     def __init__(self, grid: Grid, timeout: float) -> None:
         self._grid, self._training = grid, secrets.token_hex(8)
         # A node that restarts unnoticed never answers the letter that it had taken. It is free again when that expires.

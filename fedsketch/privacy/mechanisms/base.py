@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
+import numpy as np
 from torch import Tensor
 
 from fedsketch.errors import FedsketchError
@@ -47,11 +48,12 @@ class Spec:
     cells: int  # of the sketch
     counts: int  # further cells for the adaptive clip norm, which share the sketch's bound and noise
     units: float | None  # expected in the sum, if their number is public
-    members: int  # expected in the cohort
+    members: int  # expected in the cohort; on a client that `needs_keys`, its real size
     bits: int  # for a value in an upload
     like: Tensor  # has the type and the device of the values
     context: str  # names the run
     after_noise: Encoding | None = None  # a method's own work on each client's sum, if it has any
+    mask: Callable[[int, int], np.ndarray] | None = None  # on a client that `needs_keys`: its mask of so many cells
 
 
 class Mechanism(ABC):
@@ -59,6 +61,7 @@ class Mechanism(ABC):
     trusts_server: ClassVar[bool] = False  # whether the server sees values that lack their noise
     is_whole_on_client: ClassVar[bool] = False  # whether a client's sum has all its noise before it is uploaded
     counts_colluders: ClassVar[bool] = False  # whether a client relies on noise that others know
+    needs_keys: ClassVar[bool] = False  # whether a cohort is the clients whose signed keys the server lists
 
     def __init__(self, plan: "Plan") -> None:
         self.plan = plan

@@ -122,11 +122,13 @@ class SharedNoise(Mechanism):
             self.require_cohort(len(cohort))
         except FedsketchError as reason:
             raise Abandoned(str(reason)) from None
-        server, grid, total = SecureSumServer(self.terms(spec)), self.grid(spec.units, len(cohort)), None
+        server, total = SecureSumServer(self.terms(spec)), None
         while total is None:
             yield _Phase(server)
             total = server.advance()
-        present = sorted(server.survivors)
-        multiplier = self.total_multiplier(len(cohort), len(present))
+        return self._noised(total, spec, len(cohort), sorted(server.survivors))
+
+    def _noised(self, total: Tensor, spec: Spec, members: int, present: Sequence[int]) -> Noised:
+        grid, multiplier = self.grid(spec.units, members), self.total_multiplier(members, len(present))
         variance = (multiplier * (self.plan.clip_norm or 0)) ** 2 + ROUNDING_MARGIN * len(present) * grid.step**2 / 12
         return Noised(split(grid.decode(total).to(spec.like.device), spec.cells), present, multiplier, variance)

@@ -38,7 +38,7 @@ def reader_for(header: Header) -> Reader:
 
 
 def build_model(header: Header) -> Additive:
-    return Additive([name in header.categorical for name in header.inputs], header.classes and len(header.classes))
+    return Additive([name in header.categorical for name in header.inputs], len(header.classes or ()) or None)
 
 
 def _score(model: nn.Module, batch: Batch) -> dict[str, Tensor]:
