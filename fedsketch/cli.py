@@ -11,6 +11,8 @@ from fedsketch import __version__
 from fedsketch.errors import FedsketchError
 from fedsketch.settings import Settings, choices, flag_name, is_switch, parse, read_file, unknown_setting
 
+_TRUSTS = ("nobody", "secure-sum", "server")
+_WITH_SETTINGS = ("run", "describe", "serve", "plan", "audit")
 _OF_EVALUATE = ("task", "test_data", "data_dir", "device")
 
 
@@ -33,7 +35,7 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
 
 def _flags(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> dict[str, Any]:
     namespace, unknown = parser.parse_known_args(argv)
-    if unknown and getattr(namespace, "command", None) in ("ledger", "evaluate", "compare"):
+    if unknown and getattr(namespace, "command", "run") not in _WITH_SETTINGS:
         raise FedsketchError(f"fedsketch {namespace.command} takes no {unknown[0].partition('=')[0]!r}")
     if unknown and not unknown[0].startswith("-"):
         raise FedsketchError(f"{unknown[0]!r} follows no flag that takes a value; a switch is --name or --no-name")
@@ -73,6 +75,46 @@ def _within(kind: type, low: float, high: float) -> Callable[[str], float]:
     return number
 
 
+def _add_deployment(command: Callable[[str, str], argparse.ArgumentParser]) -> None:
+    roles = command("init", "make the keys and files of a site or a server").add_subparsers(dest="role", required=True)
+    site = roles.add_parser("site", help="its keys, its ledger, site.toml and its public card", allow_abbrev=False)
+    site.add_argument("folder", type=Path, metavar="FOLDER", help="a new folder, whose name becomes the site's")
+    site.add_argument("--epsilon", type=float, required=True, help="the ledger's limit, over all runs")
+    site.add_argument("--delta", type=float, help="the limit's delta (default: 1e-05)")
+    site.add_argument("--data-dir", type=Path, help="the file or folder that holds the site's data")
+    site.add_argument("--person-column", help="the column that says whose each row is")
+    site.add_argument("--unit", choices=choices("unit"), help="what the limit protects (default: example, or person)")
+    site.add_argument("--trust", choices=_TRUSTS, help="whose noise counts beside the site's (default: secure-sum)")
+    site.add_argument("--encoding", help=Settings.model_fields["encoding"].description)
+    site.add_argument("--schema", type=Path, help="for pictures, and models with a schema: the one that is accepted")
+    server = roles.add_parser("server", help="its keys, and the roster of its sites", allow_abbrev=False)
+    server.add_argument("folder", type=Path, metavar="FOLDER", help="a new folder, whose name becomes the server's")
+    server.add_argument("cards", type=Path, nargs="+", metavar="CARD", help="each site's public card")
+    server.add_argument("--address", required=True, metavar="HOST:PORT", help="where the sites reach the server")
+
+    serve = command("serve", "train a model with the sites of a roster, who need not trust this server")
+    serve.add_argument("folder", type=Path, metavar="FOLDER", help="the server's, from fedsketch init server")
+    serve.add_argument("--listen", metavar="HOST:PORT", help="where to listen (default: the roster's port)")
+    add_settings(serve)
+
+    join = command("join", "take part in a server's run with this site's own data")
+    join.add_argument("folder", type=Path, metavar="FOLDER", help="the site's, from fedsketch init site")
+    join.add_argument("roster_file", type=Path, metavar="ROSTER", help="roster.toml, from the server's operator")
+    join.add_argument("--accept", action="store_true", help="take any run that fits site.toml, without asking")
+    join.add_argument("--wait", action="store_true", help="after a run, wait for the next")
+    join.add_argument("--check", action="store_true", help="test the data, the policy and the connection, and stop")
+
+    roster = command("roster", "show a roster and its fingerprint, or change it")
+    roster.add_argument("path", type=Path, metavar="FOLDER", help="the server's folder, or a roster.toml")
+    roster.add_argument("--add", type=Path, nargs="+", metavar="CARD", help="new sites")
+    roster.add_argument("--replace", type=Path, nargs="+", metavar="CARD", help="sites that have new keys")
+    roster.add_argument("--remove", nargs="+", metavar="NAME", help="sites that leave")
+    roster.add_argument("--address", metavar="HOST:PORT", help="the server's new address")
+
+    rekey = command("rekey", "replace the keys of a site or a server")
+    rekey.add_argument("folder", type=Path, metavar="FOLDER")
+
+
 def _parser() -> Parser:
     parser = Parser(prog="fedsketch", description="Private federated training in few bytes.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"fedsketch {__version__}")
@@ -105,9 +147,11 @@ def _parser() -> Parser:
     ledger.add_argument("--unit", choices=choices("unit"), help="what the limit protects (default: example)")
     ledger.add_argument(
         "--trust",
-        choices=("nobody", "secure-sum", "server"),
+        choices=_TRUSTS,
         help="whose noise counts beside the client's own (default: nobody)",
     )
+
+    _add_deployment(command)
 
     evaluate = command("evaluate", "score a finished run's model on a test set")
     evaluate.add_argument("run", type=Path, metavar="RUN", help="the run's folder")
@@ -130,7 +174,7 @@ def _dispatch(argv: Sequence[str]) -> int | None:
         overrides = {name: flags.pop(name) for name in _OF_EVALUATE if name in flags}
         parse(overrides)
         flags["overrides"] = overrides
-    elif command in ("run", "describe", "plan", "audit"):
+    elif command in _WITH_SETTINGS:
         own = {name: value for name, value in flags.items() if name not in (*Settings.model_fields, "config")}
         flags = own | {"settings": _settings(flags)}
     elif command == "ledger" and "epsilon" not in flags and (idle := sorted(flags.keys() - {"file"})):

@@ -27,5 +27,8 @@ def main(
     for release in releases:
         print(f"  {release.steps} at noise multiplier {release.multiplier:.4g} and sample rate {release.rate:.4g}")
     for run, first, last, entry, own in ledger.trail():
-        print(f"Run       {run or 'with no id'}, {first} to {last} UTC" + f", for server {entry.server}" * bool(entry.server))
+        print(
+            f"Run       {run or 'with no id'}, {first} to {last} UTC"
+            + f", for server {entry.server}" * bool(entry.server)
+        )
         print(f"  {entry.purpose}: epsilon {rounded_up(ledger.epsilon_of(own))} on its own")

@@ -60,7 +60,7 @@ def _require_own_labels(own: Settings, files: dict[str, bytes]) -> None:
         raise FedsketchError("the server's label or classes differ from those in this node's own settings")
 
 
-def _require_own_schema(asked: Settings, own: Settings, files: dict[str, bytes]) -> None:
+def require_own_schema(asked: Settings, own: Settings, files: dict[str, bytes]) -> None:
     """Data that does not fit a schema makes the node fail, so a server that chose it could ask about rows for free."""
     if schemas.HEADER in files:
         return _require_own_labels(own, files)
@@ -110,9 +110,7 @@ class NodeConfig:
             if not self.trusting and (value := getattr(asked, name)) not in (*built_in, getattr(own, name)):
                 raise _not_named(name, value)
         setup = build(asked, plan, choose(asked, self.objects), text).among(None if self.simulated else self.count)
-        task = self._task_for(
-            asked, {name: wire.unpack_bytes(x) for name, x in wire.under("file", start.tensors).items()}
-        )
+        task = self._task_for(asked, wire.files_in(start))
         device = pick_device((own if "device" in own.model_fields_set else asked).device, self.local_rank)
         held = range(self.index, plan.clients, self.count)
         keyring = self._keyring(plan.clients) if plan.mechanism.needs_keys and not self.simulated else None
@@ -139,7 +137,7 @@ class NodeConfig:
             return self.task if isinstance(self.task, Task) else self.task(asked, files)
         settings = local_settings(asked, own, trusting).model_copy(update={"ledger": None if trusting else own.ledger})
         if asked.task in WITH_SCHEMA and not trusting:
-            _require_own_schema(asked, own, files)
+            require_own_schema(asked, own, files)
         with redact_errors(f"loading the task on node {self.index}"):
             # Left to the server's count, two nodes could each take a folder of all the clients for their own.
             return load_task(settings, files, (self.index, self.count), trusting or own.clients is not None)

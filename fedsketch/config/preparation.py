@@ -73,7 +73,7 @@ def _stored(asked: Settings) -> tuple[Settings, Plan] | None:
     return settings.model_copy(update=given), plan
 
 
-def _outline(settings: Settings, engine: str) -> Outline:
+def outline_of(settings: Settings, engine: str) -> Outline:
     """A summary is made to be passed on alone, so its settings have no paths."""
     paths = set(map(flag_name, PATHS))
     values = {key.replace("-", "_"): value for key, value in settings.as_stored().items() if key not in paths}
@@ -115,7 +115,7 @@ def prepare(settings: Settings, engine: str, task: Task | None = None, objects: 
         settings=settings,
         task=task,
         server=server,
-        outline=_outline(settings, engine),
+        outline=outline_of(settings, engine),
         out=settings.out or folder.fresh_folder(),
         resumes=stored is not None,
         timeout=settings.timeout,

@@ -31,6 +31,10 @@ class Node:
             Kind.HELLO, 0, wire.decode(reply).tensors | {"real": torch.tensor([not self._config.simulated])}
         ).encode()
 
+    def handle(self, data: bytes) -> Iterator[bytes]:
+        """The replies to one message, of which the first must be a start."""
+        return map(self._with_standing, (self.clients or self.join(wire.decode(data))).handle(data))
+
     def answer(self, letter: Iterable[bytes]) -> Iterator[bytes]:
         """A node that cannot or will not go on says why, in words that do not depend on its examples."""
         try:
@@ -38,6 +42,6 @@ class Node:
                 if self.clients is None and wire.kind_of(data) != Kind.START:
                     yield LOST
                     return
-                yield from map(self._with_standing, (self.clients or self.join(wire.decode(data))).handle(data))
+                yield from self.handle(data)
         except FedsketchError as refusal:
             yield hello(range(self._config.index, 0, self._config.count), refusal=str(refusal))

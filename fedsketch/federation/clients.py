@@ -63,7 +63,7 @@ class Clients:
     _open: int  # the number of the latest round or stage, in messages
     _tag: int  # its tag
     _taking_part: list[int]  # in it, until its second request
-    _in_step: bool  # whether the replica has had every update
+    is_in_step: bool  # whether the replica has had every update
     _memory: defaultdict[int, Tensors]  # what the method keeps for each client
     _secrets: dict[int, Tensors]  # each client's secrets in the round's secure sum
     _sessions: Sessions | None  # their keys in the signed one
@@ -73,13 +73,14 @@ class Clients:
     ) -> None:
         self.setup, self.held, self._plan, self._mechanism = setup, held, setup.plan, setup.plan.mechanism
         self._operator = operator = operator or Operator()
-        self._files, self._accounts = task.files, None
+        self.task, self._accounts = task, None
+        self.cost = 0.0  # the epsilon that its ledger would show at the end of the run
         if operator.ledger:
             with self._ledger_errors():
                 self._accounts = Accounts(
                     operator.ledger, setup.plan, held, task.client_name, _split(setup, task, held)
                 )
-        self._digests, self._name_of = DataDigests(task), task.client_name
+        self._digests = DataDigests(task)
         self.on_own_scores: Callable[[str, dict[str, Any]], None] = log_own_scores
         task = dataclasses.replace(task, client_data=self._digests.read)
         self.replica = Replica(setup, task, device)
@@ -122,7 +123,7 @@ class Clients:
             with contextlib.suppress(Exception), self.worker.query.data.in_private("scoring", client):
                 assert isinstance(evaluation, Evaluation)
                 scores = evaluation.exact(self.replica.model, self.worker.query.data.held_out(client).batch)
-                self.on_own_scores(self._name_of(client), scores)
+                self.on_own_scores(self.task.client_name(client), scores)
 
     def _keep_notes(self) -> None:
         """They serve --resume, so they end with the last round."""
@@ -144,14 +145,14 @@ class Clients:
             self._join(runs.id_in(message.tensors), self._sessions.export() if self._sessions else None)
             with self._ledger_errors():
                 self._admit(message.round)
-        self._in_step, self._taking_part, self._secrets = True, [], {}
+        self.is_in_step, self._taking_part, self._secrets = True, [], {}
         return hello(self.held, self.replica.kernels, keys=self._sessions.announced() if self._sessions else {})
 
     def _join(self, run: str, secrets: Tensors | None) -> None:
         self.run = run
         if self._mechanism.needs_keys:
             keyring = self._operator.keyring or Keyring.simulated(self._plan.clients)
-            self._sessions = Sessions(keyring, digest_of_run(self.setup.text, run, self._files), self.held, secrets)
+            self._sessions = Sessions(keyring, digest_of_run(self.setup.text, run, self.task.files), self.held, secrets)
 
     def _admit(self, round: int) -> None:
         """Refuses a run that another ledger has paid for so far, or whose remaining rounds do not fit."""
@@ -162,12 +163,12 @@ class Clients:
         if round:
             self._accounts.require_same_ledgers(self.run)
         begun = [n for n in range(len(self._plan.stages)) if n in self.replica.results or self.answered.has_stage(n)]
-        self._accounts.require_room(round, begun)
+        self.cost = self._accounts.require_room(round, begun)
 
     def _update(self, message: Message) -> None:
-        self._in_step &= message.tag == self.replica.version
+        self.is_in_step &= message.tag == self.replica.version
         self._taking_part, self._secrets = [], {}
-        if self._in_step:
+        if self.is_in_step:
             self.replica.apply(message, self._memory.values())
 
     def _encode(self, kind: Kind, client: int, tensors: Tensors, phase: int = 0) -> bytes:
@@ -202,19 +203,19 @@ class Clients:
         replica = self.replica
         self.answered.require_new_round(self._plan, ask.round)
         tensors = replica.turn_to(ask)
-        self._in_step = self._in_step and ask.tag == replica.tag and replica.matches(tensors["course"][1:])
-        if self._in_step:
+        self.is_in_step = self.is_in_step and ask.tag == replica.tag and replica.matches(tensors["course"][1:])
+        if self.is_in_step:
             clip_scale, most = float(tensors["course"][0]), rules.most_clip_scale(self._plan)
             if not 1 / most <= clip_scale <= most:
                 raise FedsketchError("the server asked for a clip norm that the plan does not allow")
             self.answered.round, replica.clip_scale = ask.round, clip_scale
-        return self._in_step
+        return self.is_in_step
 
     def _enter_stage(self, stage: int, ask: Message) -> bool:
-        self._in_step = self._in_step and ask.tag == self.replica.version
-        if self._in_step:
+        self.is_in_step = self.is_in_step and ask.tag == self.replica.version
+        if self.is_in_step:
             self.answered.enter_stage(self._plan, stage, int(ask.tensors.get("next_round", 0)))
-        return self._in_step
+        return self.is_in_step
 
     def _sum(self, stage: int | None, members: int) -> tuple[Mechanism, Spec, Releases]:
         """What these clients' part in a round or a stage is made with."""
@@ -245,7 +246,7 @@ class Clients:
 
     def export(self) -> Tensors:
         """All that carries over to the next message, for engines whose processes do not."""
-        marks = [self.answered.round, self.answered.stages, self._in_step, self._open, self.replica.clip_scale]
+        marks = [self.answered.round, self.answered.stages, self.is_in_step, self._open, self.replica.clip_scale]
         return {
             "marks": torch.tensor(marks, dtype=torch.float64),
             **runs.as_tensors(self.run),
@@ -258,7 +259,7 @@ class Clients:
 
     def restore(self, state: Tensors | None) -> None:
         """Returns to an exported state, or with None to before the start."""
-        self.run, self.answered, self._in_step, self._open, self._tag = "", Answered(), False, -1, 0
+        self.run, self.answered, self.is_in_step, self._open, self._tag = "", Answered(), False, -1, 0
         self._taking_part, self._memory, self._secrets, self._sessions = [], defaultdict(dict), {}, None
         if state is None:
             return
@@ -266,7 +267,7 @@ class Clients:
         self.replica.restore(wire.under("replica", state))
         *marks, self.replica.clip_scale = state["marks"].tolist()
         round, stages, in_step, self._open = map(int, marks)
-        self.answered, self._in_step = Answered(round, stages), bool(in_step)
+        self.answered, self.is_in_step = Answered(round, stages), bool(in_step)
         self._tag = self.replica.tag if self._open < self._plan.rounds else self.replica.version
         self._taking_part = state["taking_part"].tolist()
         self._memory.update(wire.by_number(wire.under("memory", state, self.replica.device)))

@@ -5,7 +5,6 @@ import datetime
 import os
 import re
 import tomllib
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
@@ -121,9 +120,6 @@ class Roster(Stored):
         letters = base64.b32encode(digest_of(b"fedsketch roster 1", *parts)[:20]).decode()
         return "-".join(re.findall("....", letters))
 
-    def with_sites(self, sites: Iterable[Card]) -> "Roster":
-        return checked(Roster, {"address": self.address, "server": self.server, "sites": list(sites)}, "the roster")
-
     def keyring(self, identity: "Identity | None" = None) -> Keyring:
         own = {self.place_of(identity): identity.signing_key} if identity else {}
         return Keyring([bytes.fromhex(card.signing_key) for card in self.sites], own)
@@ -140,11 +136,7 @@ class Identity:
     """A party's own keys, which never leave its folder."""
 
     def __init__(self, folder: Path) -> None:
-        cards = list(folder.glob("*.card"))
-        own = [card for card in cards if card.stem == folder.resolve().name] or cards
-        if len(own) != 1 or not (folder / TLS_KEY).exists():
-            raise FedsketchError(f"{folder} does not hold one party's keys and card: make it with fedsketch init")
-        self.card_file, self.card = own[0], read(Card, own[0])
+        self.card = read(Card, own := own_card(folder))
         try:
             self.tls_key = (folder / TLS_KEY).read_bytes()
             tls_key = serialization.load_pem_private_key(self.tls_key, None)
@@ -153,8 +145,16 @@ class Identity:
             raise FedsketchError(f"cannot read the keys in {folder}: {error}") from None
         fits = x509.load_pem_x509_certificate(self.card.certificate.encode()).public_key() == tls_key.public_key()
         if not (fits and isinstance(signing_key, Ed25519PrivateKey) and _hex(signing_key) == self.card.signing_key):
-            raise FedsketchError(f"{own[0]} is not the card of the keys in {folder}: run fedsketch rekey {folder}")
+            raise FedsketchError(f"{own} is not the card of the keys in {folder}: run fedsketch rekey {folder}")
         self.signing_key = signing_key
+
+
+def own_card(folder: Path) -> Path:
+    """A server's folder may hold its sites' cards too."""
+    cards = list(folder.glob("*.card"))
+    if len(own := [card for card in cards if card.stem == folder.resolve().name] or cards) != 1:
+        raise FedsketchError(f"{folder} does not hold one party's card and keys: make it with fedsketch init")
+    return own[0]
 
 
 def _hex(key: Ed25519PrivateKey) -> str:

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import re
 import struct
 import sys
 from collections.abc import Mapping
@@ -31,6 +32,7 @@ class Kind(enum.IntEnum):
     LOST = 9  # to the server: a node's copy of the model is missing or has drifted
     SAVE = 10  # to a node: the call for its clients' memories, before a stop
     MEMORY = 11  # either way: one client's momentum and error
+    FINISH = 12  # to a site: the run has ended. Back: it has stored the results
 
 
 # The kinds of an exchange's messages, by its topic. A round's first call is always an ASK.
@@ -106,6 +108,14 @@ def pack_bytes(data: bytes) -> Tensor:
 
 def unpack_bytes(tensor: Tensor) -> bytes:
     return tensor.cpu().numpy().tobytes()
+
+
+def files_in(start: Message) -> dict[str, bytes]:
+    """A task's public files. Their names are plain, since they are stored with the results."""
+    files = {name: unpack_bytes(x) for name, x in sorted(under("file", start.tensors).items())}
+    if odd := [name for name in files if not re.fullmatch(r"\w[\w.-]*", name)]:
+        raise FedsketchError(f"received a file with the name {odd[0][:80]!r}")
+    return files
 
 
 def prefixed(prefix: object, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -11,3 +11,4 @@ class Outline:
     engine: str
     eval_every: int  # rounds
     charts_gradients: bool  # whether the compressibility dashboard is drawn, which is not private
+    sites: tuple[str, ...] = ()  # their names, where a roster makes them public

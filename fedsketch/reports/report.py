@@ -17,7 +17,7 @@ from fedsketch.federation.server import Server
 from fedsketch.privacy.stages import Stage
 from fedsketch.problem.scoring import mean_scores
 from fedsketch.problem.task import Task
-from fedsketch.reports import compressibility, folder, history, summary
+from fedsketch.reports import compressibility, history, results, summary
 from fedsketch.reports.charts import Charts
 from fedsketch.reports.outline import Outline
 from fedsketch.reports.statement import rounded_up
@@ -132,10 +132,10 @@ class Report:
     def finish(self, kernels: set[str]) -> None:
         """Stores the model and the summary, and prints the result and the privacy statement."""
         metrics = self.evaluate()
-        stored = summary.summarise(self._server, self._task, self._outline, metrics, self.totals(), kernels)
-        folder.save(self._out, self._server.replica.model, stored)
+        totals, replica = self.totals() | {"kernels": kernels}, self._server.replica
+        stored = results.store(self._out, replica, self._task, self._outline, metrics, totals)
         if self._quiet:
             return
-        for paragraph in (summary.result(stored, metrics), *summary.statement(self._server, self._task, self._outline)):
+        for paragraph in (summary.result(stored, metrics), *summary.statement(replica, self._task, self._outline)):
             print("\n" + textwrap.fill(paragraph, 100))
         print(f"\nResults are in {self._out.resolve()}", flush=True)

@@ -7,7 +7,6 @@ from tqdm import tqdm
 
 from fedsketch import __version__
 from fedsketch.federation.replica import Replica
-from fedsketch.federation.server import Server
 from fedsketch.privacy.plan import Plan
 from fedsketch.privacy.stages import HELD_OUT
 from fedsketch.problem.evaluation import as_data
@@ -34,9 +33,9 @@ def headline(metrics: dict[str, float]) -> str:
     return f"accuracy {metrics[name]:.1%}" if name == "accuracy" else f"{name} {metrics[name]:.4g}"
 
 
-def statement(server: Server, task: Task, outline: Outline) -> list[str]:
+def statement(replica: Replica, task: Task, outline: Outline) -> list[str]:
     warning = [compressibility.WARNING] if outline.charts_gradients else []
-    return privacy_statement(server.setup.plan, task.train_size, task.example, server.replica.round) + warning
+    return privacy_statement(replica.setup.plan, task.train_size, task.example, replica.round) + warning
 
 
 def _number(value: float | None) -> float | None:
@@ -78,33 +77,33 @@ def held_out_scores(replica: Replica) -> dict[str, Any] | None:
 
 
 def summarise(
-    server: Server, task: Task, outline: Outline, metrics: dict[str, float], totals: dict[str, Any], kernels: set[str]
+    replica: Replica, task: Task, outline: Outline, metrics: dict[str, float], totals: dict[str, Any]
 ) -> dict[str, Any]:
-    plan, played = server.setup.plan, max(totals["played"], 1)
+    plan, played = replica.setup.plan, max(totals["played"], 1)
     return {
         "format": FORMAT,
         "fedsketch": __version__,
         **{name: _number(metrics.get(name)) for name in ("accuracy", "loss")},
         "metrics": {name: _number(value) for name, value in metrics.items()},
         **guarantee(plan),
-        "epsilon": plan.epsilon(server.replica.round),  # these two are less than the plan's if the run ended early
-        "rounds": server.replica.round,
+        "epsilon": plan.epsilon(replica.round),  # these two are less than the plan's if the run ended early
+        "rounds": replica.round,
         "planned_epsilon": plan.epsilon(),
         "planned_rounds": plan.rounds,
-        "updates": server.replica.applied,
+        "updates": replica.applied,
         "faults": None if plan.cohorts.secret else totals["faults"],  # they would show who was in a cohort
         "not_private": [compressibility.FOLDER] if outline.charts_gradients else [],
         "clients": plan.clients,
         "method": outline.settings["method"],
         "engine": outline.engine,
-        "parameters": server.replica.weights.numel(),
+        "parameters": replica.weights.numel(),
         "upload_bytes": totals["upload"] / played,
         "download_bytes": totals["download"] / played,
-        "kernels": "+".join(sorted(kernels)),
+        "kernels": "+".join(sorted(totals["kernels"])),
         "seconds": totals["seconds"],
-        "privacy_statement": " ".join(statement(server, task, outline)),
+        "privacy_statement": " ".join(statement(replica, task, outline)),
         "settings": outline.settings,
-        "held_out": held_out_scores(server.replica),
+        "held_out": held_out_scores(replica),
         "stages": [stage | totals["stages"].get(stage["name"], {}) for stage in stages_of(plan)],
         "history": _history(plan, totals["history"]),
     }

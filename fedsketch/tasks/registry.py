@@ -29,7 +29,11 @@ _OPTIONAL = (
 
 
 def load_task(
-    settings: Settings, files: Mapping[str, bytes] = {}, node: tuple[int, int] | None = None, may_hold_all: bool = True
+    settings: Settings,
+    files: Mapping[str, bytes] = {},
+    node: tuple[int, int] | None = None,
+    may_hold_all: bool = True,
+    site: str | None = None,
 ) -> Task:
     """The task that the settings name. A client process passes the server's `Task.files`, and its place."""
     if ":" not in settings.task and settings.task not in _LOADERS:
@@ -40,7 +44,9 @@ def load_task(
             raise FedsketchError(f"{flag_name(name)} has no effect on task {settings.task}")
     for path in filter(None, (settings.data_dir, settings.test_data, settings.schema_file)):
         require_usable(path)
-    return import_module(f"fedsketch.tasks.{module}").load(Request(settings, files, node, may_hold_all))
+    return import_module(f"fedsketch.tasks.{module}").load(
+        Request(settings, files, node, may_hold_all and not site, site)
+    )
 
 
 def without_clients(settings: Settings) -> Settings:

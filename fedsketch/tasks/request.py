@@ -17,6 +17,7 @@ class Request:
     files: Mapping[str, bytes]  # a run's stored files, which take the place of its schema
     node: tuple[int, int] | None  # (p, n) in a client process, which holds clients p, p + n, ...
     may_hold_all: bool = True  # whether that process's folder may have the other nodes' clients too
+    site: str | None = None  # if the process is a site: its name. All that its folder holds is then one client's
 
     def model(self, names: Collection[str]) -> str:
         """The chosen model, or the first."""

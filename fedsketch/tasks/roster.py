@@ -46,7 +46,8 @@ class Roster(Generic[Source]):
             raise FedsketchError(
                 f"task {settings.task} needs --data-dir; only a server can do without, given --clients and --examples"
             )
-        found = sorted(find(settings.data_dir).items()) if settings.data_dir else []
+        whole: Any = settings.data_dir
+        found = [(request.site, whole)] if request.site else sorted(find(whole).items()) if whole else []
         if settings.data_dir and not found:
             if request.node is None:
                 raise FedsketchError(f"{settings.data_dir} holds no client's data")

@@ -58,6 +58,7 @@ class Spec:
 
 class Mechanism(ABC):
     topic: ClassVar[str]  # of the replies to a round's first call
+    trust: ClassVar[str] = "server"  # the least that a ledger or a site must grant, against a server that may cheat
     trusts_server: ClassVar[bool] = False  # whether the server sees values that lack their noise
     is_whole_on_client: ClassVar[bool] = False  # whether a client's sum has all its noise before it is uploaded
     counts_colluders: ClassVar[bool] = False  # whether a client relies on noise that others know

@@ -104,6 +104,7 @@ class NoNoise(PlainMechanism):
 class LocalNoise(PlainMechanism):
     """Each client adds the whole noise. Only the unit's own client's noise counts, so all others may collude."""
 
+    trust = "nobody"
     is_whole_on_client = True
 
     def own_multiplier(self, members: int) -> float:

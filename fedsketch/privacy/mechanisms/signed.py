@@ -35,6 +35,7 @@ class SignedNoise(SharedNoise):
     """
 
     topic = "upload"
+    trust = "secure-sum"
     needs_keys = True
 
     def _secret_shares(self, members: int, nodes: int | None) -> int:

@@ -47,11 +47,13 @@ def read(
     classes: Sequence[str] | None = None,
     person: str | None = None,
     keep_empty: bool = False,
+    lenient: bool = False,
     select: Callable[[Block], Block] = lambda block: block,
 ) -> RawTable:
     """Reads the columns, and any label and person, in one pass. Without `classes` the label is a number.
 
     A row without its label or person is refused. `keep_empty` keeps rows whose cells are all empty, for predictions.
+    With `lenient`, a numeric label is read as an input is, so that none is refused.
     """
     sheets, doubts = [sheets] if isinstance(sheets, Sheet) else sheets, Doubts()
     require_fit(sheets, 8 * len(columns) + 16)
@@ -60,7 +62,7 @@ def read(
     for sheet in sheets:
         for name in filter(None, (*columns, label, person)):
             sheet.column(name)
-        read_labels = partial(_numeric_labels, Numbers(sheet, None, doubts))
+        read_labels = _as_inputs if lenient else partial(_numeric_labels, Numbers(sheet, None, doubts))
         labels_of: Callable[[Block, str], np.ndarray] = read_labels if classes is None else Categories(classes).labels
         block = None
         for block in filter(len, map(select, sheet.blocks(keep_empty))):
@@ -162,6 +164,25 @@ def _warn_of_totals(block: Block) -> None:
     for row, text in rows_that_begin_with(block, TOTALS):
         if row == len(block) - 1:
             warnings.warn(str(block.error(row, f"{text!r} looks like a row of totals: if so, remove it")), stacklevel=1)
+
+
+def labelled(block: Block, name: str, classes: Sequence[str] | None) -> Block:
+    """The rows that have a label. The operator is told of the others."""
+    cells = block.cells(name)
+    lacks = (
+        np.isnan(_meanings(cells, block.sheet.delimiter)[0])
+        if classes is None
+        else Categories(classes).places(cells, True) < 0
+    )
+    doubts, problem = Doubts(), "is no number" if classes is None else f"is not among the classes {list(classes)}"
+    doubts.add(block, name, cells, lacks, problem, "rows are left out")
+    doubts.warn()
+    return block.without(np.flatnonzero(lacks[cells.codes]))
+
+
+def _as_inputs(block: Block, name: str) -> np.ndarray:
+    cells = block.cells(name)
+    return _meanings(cells, block.sheet.delimiter)[0].astype(np.float32)[cells.codes]
 
 
 def _numeric_labels(numbers: Numbers, block: Block, name: str) -> np.ndarray:

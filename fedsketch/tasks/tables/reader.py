@@ -20,6 +20,7 @@ class Reader(NamedTuple):
     columns: Sequence[str]  # all that a header must name
     label: str
     read: Callable[[Sequence[Sheet], Select], tuple[Tensor, ...]]
+    select: Select = every_row  # for a client's own file
 
     def with_ids(self, column: str) -> "Reader":
         """The same reader, whose last tensor holds the id of each row's person."""
@@ -34,4 +35,4 @@ class Reader(NamedTuple):
 
             return *self.read(sheets, noted), joined(ids)
 
-        return Reader([*self.columns, column], self.label, read)
+        return Reader([*self.columns, column], self.label, read, self.select)

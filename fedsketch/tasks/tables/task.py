@@ -26,7 +26,7 @@ from fedsketch.tasks.tables.groups import clients_by_column
 from fedsketch.tasks.tables.header import header_for
 from fedsketch.tasks.tables.reader import Reader, every_row
 from fedsketch.tasks.tables.schema import Schema
-from fedsketch.tasks.tables.sheets import SUFFIXES, read_sheet, read_sheets
+from fedsketch.tasks.tables.sheets import SUFFIXES, read_sheets
 
 
 def load(request: Request) -> Task:
@@ -39,7 +39,10 @@ def load(request: Request) -> Task:
         if settings.schema_file:
             raise FedsketchError(f"model {model} learns its columns privately: leave out --schema, and give --classes")
         header = header_for(request)
-        reader, fields = without_schema.reader_for(header), without_schema.fields(header, settings.rounds != 0)
+        reader, fields = (
+            without_schema.reader_for(header, bool(request.site)),
+            without_schema.fields(header, settings.rounds != 0),
+        )
     else:
         schema = _schema(request, public)
         reader, fields = Reader(list(schema.columns), schema.label, partial(encode, schema)), _fields(schema, model)
@@ -100,7 +103,7 @@ def _roster(request: Request, reader: Reader, counted: bool) -> Roster:
     return Roster[Path | None](
         request,
         lambda path: by_name(data_files(path, SUFFIXES)),
-        lambda path: reader.read([read_sheet(path, reader.columns, settings.encoding)] if path else [], every_row),
+        lambda path: reader.read(read_sheets(path, reader.columns, settings.encoding) if path else [], reader.select),
         None,
         counted,
     )

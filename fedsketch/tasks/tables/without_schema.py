@@ -14,7 +14,7 @@ from fedsketch.tasks.tables import additive, raw
 from fedsketch.tasks.tables.additive import Additive
 from fedsketch.tasks.tables.blocks import Sheet
 from fedsketch.tasks.tables.header import Header
-from fedsketch.tasks.tables.reader import Reader, Select
+from fedsketch.tasks.tables.reader import Reader, Select, every_row
 
 MODEL = "additive"
 _DESCRIBING = 2  # the first stages, which are all that a run without training plays
@@ -28,13 +28,18 @@ _DEFAULTS = {
 }
 
 
-def reader_for(header: Header) -> Reader:
+def reader_for(header: Header, lenient: bool = False) -> Reader:
+    """Where the server chooses the label, a row without one is left out: to refuse it would tell the server."""
+
     def read(sheets: Sequence[Sheet], select: Select) -> tuple[Tensor, ...]:
-        table = raw.read(sheets, header.inputs, label=header.label, classes=header.classes, select=select)
+        table = raw.read(
+            sheets, header.inputs, label=header.label, classes=header.classes, select=select, lenient=lenient
+        )
         assert table.labels is not None
         return table.numbers, table.hashes, table.labels
 
-    return Reader([*header.inputs, header.label], header.label, read)
+    labelled = partial(raw.labelled, name=header.label, classes=header.classes)
+    return Reader([*header.inputs, header.label], header.label, read, labelled if lenient else every_row)
 
 
 def build_model(header: Header) -> Additive:

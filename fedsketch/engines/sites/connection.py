@@ -1,0 +1,90 @@
+"""A site's end of the link. It only connects outwards, and only to the holder of the roster's server certificate."""
+
+import contextlib
+import itertools
+import queue
+from collections.abc import Iterator
+
+import grpc
+
+from fedsketch.engines.sites import stream
+from fedsketch.engines.sites.stream import Greeting
+from fedsketch.errors import FedsketchError
+from fedsketch.federation.hub import printable
+from fedsketch.federation.roster import TLS_NAME, Identity, Roster
+
+MOST_BYTES = 2**33  # in a message from the server, which may hold a model and its optimizer's state
+_FINAL = (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.UNIMPLEMENTED)
+
+
+class Unreachable(FedsketchError):
+    """The stream could not be opened, or has ended. Another try may succeed."""
+
+
+class Session:
+    """One open stream."""
+
+    def __init__(self, call: Iterator[bytes], outbox: queue.SimpleQueue[bytes | None]) -> None:
+        self._messages, self._outbox = stream.messages_in(call, lambda: MOST_BYTES), outbox
+
+    def next_batch(self) -> Iterator[bytes]:
+        """Waits for the server's next messages, and gives them as they arrive."""
+        for message in self._messages:
+            if not isinstance(message, bytes):
+                return
+            yield message
+        raise Unreachable("the server has hung up")
+
+    def reply(self, batch: list[bytes]) -> None:
+        for chunk in stream.chunks_of(batch):
+            self._outbox.put(chunk)
+
+    def say_deciding(self) -> None:
+        self._outbox.put(bytes([stream.DECIDING]))
+
+
+class Connection:
+    """gRPC's channel connects again by itself, with pauses that grow to two seconds."""
+
+    def __init__(self, identity: Identity, roster: Roster) -> None:
+        self._address = roster.address
+        server, own = (card.certificate.encode() for card in (roster.server, identity.card))
+        backoff = [(f"grpc.{name}_reconnect_backoff_ms", ms) for name, ms in (("initial", 200), ("max", 2000))]
+        options = [*stream.OPTIONS, *backoff, ("grpc.ssl_target_name_override", TLS_NAME)]
+        credentials = grpc.ssl_channel_credentials(server, identity.tls_key, own)
+        self._channel = grpc.secure_channel(f"dns:///{roster.address}", credentials, options)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    @contextlib.contextmanager
+    def session(self, greeting: Greeting) -> Iterator[Session]:
+        outbox = queue.SimpleQueue[bytes | None]()
+        open_stream = self._channel.stream_stream(f"/{stream.SERVICE}/{stream.METHOD}")
+        call = open_stream(itertools.chain([greeting.encode()], iter(outbox.get, None)))
+        try:
+            if problem := stream.mismatch(Greeting.read(next(call, b"")), greeting):
+                raise FedsketchError(printable(problem))
+            yield Session(call, outbox)
+            outbox.put(None)
+            with contextlib.suppress(grpc.RpcError, grpc.FutureTimeoutError, grpc.FutureCancelledError):
+                call.exception(timeout=2)  # so that the last reply is on its way before the process ends
+        except grpc.RpcError as error:
+            raise self._explained(error) from None
+        finally:
+            outbox.put(None)
+            call.cancel()
+
+    def _explained(self, error: grpc.RpcError) -> FedsketchError:
+        details = printable(error.details() or "")
+        if error.code() in _FINAL:
+            return FedsketchError(f"the server at {self._address} turns this site away: {details}")
+        if "CERTIFICATE_VERIFY_FAILED" in details:
+            return WrongPeer(f"what answers at {self._address} is not the roster's server")
+        if "UNKNOWN_CA" in details or "BAD_CERTIFICATE" in details:
+            return WrongPeer(f"the server at {self._address} does not have this site's key on its roster")
+        return Unreachable(f"no connection to {self._address}: {details.rpartition('last error: ')[2]}")
+
+
+class WrongPeer(Unreachable):
+    """TLS has failed on a certificate. Anyone on the path can make that happen, so it ends only a first try."""
