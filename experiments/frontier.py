@@ -94,7 +94,7 @@ class Runs:
         return prepare(parse({"task": "fashion-mnist", **self._common, **settings}), "local", validated), tested
 
     def default_lr(self, settings: Settings) -> float:
-        return float(self._prepare(settings)[0].server.setup.settings.lr)
+        return float(self._prepare(settings)[0].settings.lr)
 
     def result(self, settings: Settings) -> Row:
         key = json.dumps(settings, sort_keys=True)

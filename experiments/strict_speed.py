@@ -15,6 +15,8 @@ from fedsketch.config.preparation import Job, prepare
 from fedsketch.engines.local import LocalLink, link_for
 from fedsketch.federation.clients import Clients
 from fedsketch.federation.hub import Hub
+from fedsketch.queries.data import ClientData
+from fedsketch.queries.gradients import Gradients
 from fedsketch.settings import parse
 
 
@@ -24,7 +26,10 @@ def _as_node(job: Job) -> LocalLink:
 
 def _as_if_trusted(job: Job) -> LocalLink:
     link = link_for(job)
-    link.clients[0].tables._strict = False
+    (clients,) = link.clients
+    data = ClientData(job.task, clients.setup.plan, clients.replica.device)
+    data.forms(clients.held)  # reads them now, as the other copies do
+    clients.worker.query = Gradients(clients.replica.model, job.task.loss, data, job.settings.microbatch)
     return link
 
 

@@ -1,4 +1,7 @@
+import importlib
+import inspect
 import json
+import pkgutil
 import tomllib
 from pathlib import Path
 
@@ -10,14 +13,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from torch import nn
 
-from fedsketch import cli
+from fedsketch import cli, methods
 from fedsketch.cli import main
 from fedsketch.federation import wire
-from fedsketch.methods import METHODS
 from fedsketch.settings import Settings, choices, flag_name, parse, read_file
 from fedsketch.tasks import load_task, models
 from tests.clinics import write_table
-from tests.wiring import federation, transcript
+from tests.wiring import METHODS, federation, transcript
 
 
 @pytest.fixture(autouse=True)
@@ -153,7 +155,10 @@ def test_patterns_keep_their_case_and_may_be_a_list():
 
 
 def test_the_flag_offers_every_method():
-    assert choices("method") == tuple(METHODS)
+    modules = [importlib.import_module(x.name) for x in pkgutil.iter_modules(methods.__path__, "fedsketch.methods.")]
+    classes = {kind for module in modules for _, kind in inspect.getmembers(module, inspect.isclass)}
+    written = {kind for kind in classes if issubclass(kind, methods.Method) and not inspect.isabstract(kind)}
+    assert {METHODS[name] for name in choices("method")} == written - {methods.Method}
 
 
 def test_a_flag_replaces_the_files_choice_of_noise():

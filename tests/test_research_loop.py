@@ -12,13 +12,12 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from fedsketch import FedsketchError, train
-from fedsketch.engines.node import Node
 from fedsketch.federation import checkpoints
 from fedsketch.privacy import accounting
 from fedsketch.reports import summary as summaries
 from fedsketch.reports.statement import rounded_up
 from fedsketch.settings import parse
-from tests.wiring import federation_on, toy_task
+from tests.wiring import federation_on, node_for, toy_task
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:tests")
 RUN = {"rounds": 6, "eval_every": 2, "compression": 2, "device": "cpu", "quiet": True}
@@ -139,7 +138,7 @@ def test_a_clients_error_keeps_its_cause_in_the_callers_process_and_nowhere_else
     assert not any(b"Alice" in path.read_bytes() for path in Path().rglob("*") if path.is_file())
     server, _ = federation_on(toy_task(), batch_size=30, noise_multiplier=2)
     server.open_round()
-    said = b"".join(Node(0, 1, parse({}), task, trusting=True).answer([server.start(), *server.calls(range(3))]))
+    said = b"".join(node_for(0, 1, {}, task, trusting=True).answer([server.start(), *server.calls(range(3))]))
     assert b"its own log" in said and b"Alice" not in said
 
 

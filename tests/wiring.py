@@ -7,8 +7,7 @@ import types
 import torch
 from torch import nn
 
-from fedsketch.config import planning, workers
-from fedsketch.config.builder import build
+from fedsketch.config import builder, planning, workers
 from fedsketch.config.nodes import NodeConfig
 from fedsketch.config.plugins import choose, method_named
 from fedsketch.config.preparation import prepare
@@ -17,6 +16,7 @@ from fedsketch.engines.node import Node
 from fedsketch.federation import wire
 from fedsketch.federation.clients import Clients
 from fedsketch.federation.hub import Hub
+from fedsketch.federation.worker import Operator
 from fedsketch.privacy.mechanisms import MECHANISMS
 from fedsketch.privacy.mechanisms.base import Bounded
 from fedsketch.privacy.mechanisms.plain import PlainMechanism
@@ -34,7 +34,8 @@ def federation_on(task, /, device="cpu", **values):
     """Toy tasks get the defaults of digits."""
     job = prepare(parse({"device": str(device), **values}), "local", task)
     server, held = job.server, range(job.task.clients)
-    return server, Clients(server.setup, job.task, held, server.replica.device, job.settings.ledger, is_the_server=True)
+    operator = Operator(job.settings.ledger, is_the_server=True)
+    return server, Clients(server.setup, job.task, held, server.replica.device, operator)
 
 
 def settings_of(party):
@@ -43,7 +44,7 @@ def settings_of(party):
 
 
 def setup_for(settings, plan):
-    return build(settings, plan, choose(settings))
+    return builder.build(settings, plan, choose(settings))
 
 
 def start_with(server, text):
@@ -159,8 +160,16 @@ def around_local_noise(monkeypatch, wrapper):
 
 
 def use_the_ordinary_clipper(monkeypatch):
-    """A fault: clients that are built from now on clip as for a trusted server, in passes that follow their data."""
-    monkeypatch.setattr(workers, "StrictGradients", lambda model, loss, data, _: Gradients(model, loss, data, None))
+    """A fault: runs that are built from now on clip as for a trusted server, in passes that it and their data shape."""
+
+    def build_worker(settings, *rest):
+        def ordinary(model, loss, data, width):
+            return Gradients(model, loss, data, settings.microbatch)
+
+        monkeypatch.setattr(workers, "StrictGradients", ordinary)
+        return workers.build_worker(settings, *rest)
+
+    monkeypatch.setattr(builder, "build_worker", build_worker)
 
 
 def remove_norm_limits(monkeypatch):

@@ -14,14 +14,14 @@ from fedsketch.commands.audit import bounds, measure
 from fedsketch.commands.audit.scaling import scaled_down
 from fedsketch.commands.audit.trials import Trials
 from fedsketch.commands.dry_run import dry_run
-from fedsketch.federation.tables import Tables
-from fedsketch.methods import METHODS
 from fedsketch.methods.base import flatten
-from fedsketch.privacy import accounting, correlated, gaussian, plan, randomness
+from fedsketch.privacy import accounting, correlated, gaussian, randomness
+from fedsketch.privacy.mechanisms import base as mechanisms
 from fedsketch.queries.local_training import training
+from fedsketch.queries.updates import Updates
 from fedsketch.settings import parse
 from fedsketch.sketch.factored import FactoredSketch
-from tests.wiring import roomy, toy_task
+from tests.wiring import METHODS, remove_norm_limits, roomy, toy_task
 
 UNITS, NOISES = ("example", "client"), ("server", "worker", "shared")
 
@@ -132,21 +132,23 @@ def test_the_canary_reaches_an_observer_under_any_settings(values, keys):
 
 @pytest.mark.parametrize(("unit", "noise"), [("example", "server"), ("client", "worker"), ("example", "shared")])
 def test_halved_noise_is_exposed(unit, noise, monkeypatch):
-    monkeypatch.setattr(plan, "add_noise", lambda table, size, source: randomness.add_noise(table, size / 2, source))
+    monkeypatch.setattr(
+        mechanisms, "add_noise", lambda table, size, source: randomness.add_noise(table, size / 2, source)
+    )
     assert exposed(150, unit=unit, noise=noise, noise_multiplier=0.6)
 
 
 @pytest.mark.parametrize(("unit", "noise"), [("example", "worker"), ("client", "server")])
 def test_noise_that_is_reused_between_rounds_is_exposed(unit, noise, monkeypatch, keys):
-    real, run = plan.Plan._noised, {}
+    real, run = mechanisms.Mechanism._with_noise, {}
 
     def noised(self, table, multiplier, *purpose):
         """New in each run, and the same in all its rounds."""
         if purpose[-1] == 0:
-            run[purpose[:-1]] = dataclasses.replace(self, repeatable_seed=keys.getrandbits(32))
+            run[purpose[:-1]] = dataclasses.replace(self.plan, repeatable_seed=keys.getrandbits(32)).mechanism
         return real(run[purpose[:-1]], table, multiplier, *purpose[:-1])
 
-    monkeypatch.setattr(plan.Plan, "_noised", noised)
+    monkeypatch.setattr(mechanisms.Mechanism, "_with_noise", noised)
     findings = exposed(80, unit=unit, noise=noise, rounds=2, noise_multiplier=5)
     assert findings
     assert all(x.attack == "differences" and x.assumption_free > x.observer.claim for x in findings)
@@ -169,7 +171,7 @@ def test_a_count_without_noise_is_exposed_by_the_next_clip_norm(monkeypatch):
     def all_but_the_count(table, size, source):
         return torch.cat([randomness.add_noise(table[:-1], size, source), table[-1:]])
 
-    monkeypatch.setattr(plan, "add_noise", all_but_the_count)
+    monkeypatch.setattr(mechanisms, "add_noise", all_but_the_count)
     (finding,) = exposed(60, clients=1, rounds=2, noise_multiplier=5, clip_quantile=0.5)
     assert finding.attack == "clip norm"
 
@@ -186,8 +188,8 @@ def clip_the_gradient(monkeypatch, bound):
     alone = training.train_alone
     monkeypatch.setattr(Clipper, "__call__", clipper)
     monkeypatch.setattr(training, "train_alone", lambda *arguments: clipped(alone(*arguments)))
-    monkeypatch.setattr(Tables, "_clipped", lambda self, tables: tables)
-    monkeypatch.setattr("fedsketch.federation.server.norm_limits", lambda *_: {})  # they would clip a client again
+    monkeypatch.setattr(Updates, "_clipped", lambda self, tables, scale: tables)
+    remove_norm_limits(monkeypatch)  # they would clip a client again
 
 
 @pytest.mark.parametrize("unit", UNITS)
@@ -205,6 +207,6 @@ def test_the_command_says_what_it_cut_and_fails_on_a_fault(monkeypatch, tmp_path
     assert main(command.split()) == 0
     said = " ".join(capsys.readouterr().out.split())
     assert "rounds 9 to 1, clients 8 to 4" in said and "95% confidence" in said and "Passed" in said
-    monkeypatch.setattr(plan, "add_noise", lambda table, *_: table)
+    monkeypatch.setattr(mechanisms, "add_noise", lambda table, *_: table)
     assert main(command.split()) == 1
     assert "FAILED" in capsys.readouterr().out and not list(tmp_path.iterdir())

@@ -7,10 +7,11 @@ from fedsketch.clipping import checks
 from fedsketch.commands.audit.neighbours import probes
 from fedsketch.commands.audit.own_loop import padding_probe
 from fedsketch.distributed.collation import Collated, Collator
-from fedsketch.federation import tables
 from fedsketch.privacy.ledger import Ledger
+from fedsketch.queries import updates
 from fedsketch.queries.local_training import groups, training
 from fedsketch.settings import parse
+from tests.wiring import use_the_ordinary_clipper
 
 
 def probed(has_ledger=False, **values):
@@ -27,7 +28,7 @@ def test_the_product_passes_and_a_unit_uses_its_whole_bound(unit, noise):
 
 @pytest.fixture
 def passes_by_the_data(monkeypatch):
-    monkeypatch.setattr(tables.Tables, "_strict_clipper", tables.Tables.clipper)
+    use_the_ordinary_clipper(monkeypatch)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -44,7 +45,7 @@ def test_passes_whose_size_follows_the_data_are_exposed(passes_by_the_data, monk
 
 
 def test_a_denormal_scale_is_exposed(monkeypatch):
-    monkeypatch.setattr(tables, "as_scale", lambda exact, dtype: exact.to(torch.float32))
+    monkeypatch.setattr(updates, "as_scale", lambda exact, dtype: exact.to(torch.float32))
     assert probed(unit="client", noise="worker")["weights that cancel"].failed
 
 

@@ -11,11 +11,10 @@ from fedsketch.cli import main
 from fedsketch.commands.dry_run import dry_run
 from fedsketch.commands.plan import forecast
 from fedsketch.engines.local import link_for
-from fedsketch.federation.tables import Tables
-from fedsketch.methods import METHODS
+from fedsketch.federation.worker import Operator
 from fedsketch.settings import parse
 from fedsketch.tasks import load_task
-from tests.wiring import play, roomy, toy_task
+from tests.wiring import METHODS, play, roomy, toy_task
 
 
 @pytest.fixture(autouse=True)
@@ -68,7 +67,7 @@ def test_the_expected_sketch_error_is_that_of_real_tables_and_reads_no_client(va
     assert error["none_agree"] <= error["first_model"] < error["all_agree"]
 
     whole = job_for(task, compression=1, clip_norm=0.01, **values).server.replica
-    total = sum(Tables(whole, task, []).of(range(task.clients), task.clients))
+    total = sum(whole.setup.build_worker(whole, task, [], Operator()).releases(range(task.clients), task.clients))
     pieces = total.split([p.numel() for p in whole.parameters.values()])
     named = {name: x.view_as(p) for (name, p), x in zip(whole.parameters.items(), pieces, strict=True)}
     estimates = torch.stack([replica.method.unsketch(replica.method.sketch(named, t), t) for t in range(20)])

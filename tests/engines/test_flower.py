@@ -201,7 +201,7 @@ def test_a_folder_of_all_the_clients_is_taken_as_that_only_by_the_operators_word
 
 @pytest.mark.parametrize("asked", [{"task": "mine:make"}, {"partition": "mine:share"}, {"model": "./folder"}])
 def test_the_server_chooses_no_code_or_folder_that_the_node_does_not_name(asked):
-    from fedsketch.engines.node import local_settings
+    from fedsketch.config.nodes import local_settings
 
     with pytest.raises(FedsketchError, match="own settings do not name"):
         local_settings(parse(asked), parse({}))

@@ -15,6 +15,7 @@ from fedsketch.engines import local
 from fedsketch.engines.local import LocalLink
 from fedsketch.federation.evidence import Evidence, Tally
 from fedsketch.federation.hub import Hub
+from fedsketch.privacy.mechanisms.base import Noised
 from fedsketch.settings import parse
 from tests.processes import rounds_begun
 from tests.wiring import federation_on, toy_task, wide_task
@@ -168,7 +169,7 @@ def tally_of(task, **values):
     while server.replica.round < server.setup.plan.rounds and not evidence.tally.found:
         hub.wait_for_quorum()
         evidence.before_round()
-        evidence.after_round(hub.play_round())
+        evidence.after_round(hub.play_round().total)
     return evidence.tally
 
 
@@ -198,7 +199,7 @@ def test_the_noise_is_known_in_every_mode_to_within_a_percent(values):
 
 
 def test_noise_that_is_taken_for_less_than_it_is_would_pass_as_a_signal(monkeypatch):
-    monkeypatch.setattr("fedsketch.federation.evidence._quantising_share", lambda bits: 0)
+    monkeypatch.setattr("fedsketch.privacy.mechanisms.encodings._rounding_share", lambda bits: 0)
     assert tally_of(without_gradient(wide_task(4)), rounds=16, noise_multiplier=2, bits=4, noise="worker").found
 
 
@@ -207,14 +208,14 @@ def test_pure_noise_is_seldom_taken_for_a_signal_and_a_faint_one_is_found(signal
     """100 runs of 30 sums. The signal is so faint that its energy alone would seldom give it away."""
     server, _ = federation_on(toy_task(), method="none", noise_multiplier=10, rounds=30)  # a deviation of 1
     replica, first, count = server.replica, server.replica.weights.clone(), 0
-    mean, outcome = torch.full((163,), signal / math.sqrt(163)), dataclasses.make_dataclass("_", ["total", "present"])
+    mean = torch.full((163,), signal / math.sqrt(163))
     for _ in range(100):
         replica.weights.copy_(first)
         evidence = Evidence(replica, first, Tally())
         for _ in range(30):
             evidence.before_round()
             table = mean + torch.randn(163)
-            evidence.after_round(outcome({"table": table}, 3))
+            evidence.after_round(Noised({"table": table}, range(3), multiplier=10, variance=1))
             replica.weights.sub_(table)
         count += evidence.tally.found
     assert count in found

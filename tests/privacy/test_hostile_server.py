@@ -13,6 +13,7 @@ from fedsketch.clipping.strict import refuse_broken_model
 from fedsketch.config.preparation import prepare
 from fedsketch.federation import wire
 from fedsketch.federation.clients import Clients
+from fedsketch.federation.worker import Operator
 from fedsketch.privacy.ledger import Ledger, LedgerTerms
 from fedsketch.problem.task import Task
 from fedsketch.settings import parse
@@ -105,7 +106,9 @@ class Experiment:
         ledger = self.folder / f"{len(list(self.folder.iterdir()))}.ledger"
         Ledger.create(ledger, LedgerTerms(8, 1e-5, "example", "server"))
         task, server = dataclasses.replace(self.task, client_data=lambda _: data), self.server
-        clients = Clients(server.setup, task, range(1), server.replica.device, ledger, microbatch=self.microbatch)
+        clients = Clients(
+            server.setup, task, range(1), server.replica.device, Operator(ledger, microbatch=self.microbatch)
+        )
         return clients, ledger
 
     def observe(self, node):

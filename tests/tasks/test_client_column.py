@@ -3,10 +3,10 @@
 import pytest
 
 from fedsketch.config.preparation import prepare
-from fedsketch.engines.node import Node
 from fedsketch.federation import wire
 from fedsketch.privacy.ledger import Ledger, LedgerTerms
 from fedsketch.settings import parse
+from tests.wiring import node_for
 
 SCHEMA = 'label = "y"\n[columns]\nx = { range = [0, 9] }\ny = { categories = ["no", "yes"] }\n'
 NEIGHBOURS = [["ann", "bo"], ["ann"], [], ["ann", "bo", "Al Smith"], ["ann", "bo", ""]]
@@ -22,11 +22,11 @@ def seen(folder, names, ledger, clients, unit="client", nodes=1):
     own = {"data-dir": folder / "rows.csv", "client-column": "who", "ledger": folder / ledger}
     asked = {"clients": clients, "examples": 9, "unit": unit, "noise": "worker", "method": "none", "rounds": 1}
     server = prepare(parse(both | asked | {"noise-multiplier": 9}), "local").server
-    node = Node(0, nodes, parse(both | own))
+    node = node_for(0, nodes, both | own)
     server.open_round()
     replies = node.answer([server.start(), *server.calls(range(clients))])
     replies = tuple(x[:24] if wire.kind_of(x) == wire.Kind.UPLOAD else x for x in replies)
-    return replies, node.clients and [len(node.clients.tables._data_of(c)[0]) for c in range(clients)]
+    return replies, node.clients and [len(node.clients.worker.query._data.of(c)[0]) for c in range(clients)]
 
 
 @pytest.mark.filterwarnings("ignore")

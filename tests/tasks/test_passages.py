@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from fedsketch import FedsketchError
 from fedsketch.cli import main
+from fedsketch.config.nodes import local_settings
 from fedsketch.config.preparation import prepare
-from fedsketch.engines.node import local_settings
 from fedsketch.settings import parse, read_file
 from fedsketch.tasks.language import Language
 from fedsketch.tasks.passages import CONTEXT, passages
@@ -80,7 +80,7 @@ def test_a_run_from_before_the_setting_keeps_its_windows(tmp_path):
     new = {"task": "text", "data_dir": tmp_path / "a.txt", "rounds": 2}
     jobs = [prepare(parse(values), "local") for values in (old, {"resume": True, "out": out}, new)]
     assert [len(job.task.client_data(0)[0]) for job in jobs] == [1, 1, 3]
-    assert jobs[2].server.setup.settings.windows == "paragraphs" and "of one paragraph" in jobs[2].task.example
+    assert jobs[2].settings.windows == "paragraphs" and "of one paragraph" in jobs[2].task.example
     assert main(["run", f"--config={out / 'settings.toml'}", "--resume", f"--out={out}"]) == 0
     assert "may shift all the later windows" in json.loads((out / "summary.json").read_text())["privacy_statement"]
 
