@@ -20,7 +20,10 @@ class Compressed(Encoding):
         return quantise(self._method.upload(sketch, self._round, memory), self.bits)
 
     def decode(self, upload: Tensors) -> Tensors:
-        return self._method.decode(super().decode(upload))
+        """The adaptive clip norm's count travels beside the method's upload, and is none of its business."""
+        parts = super().decode(upload)
+        count = {"count": parts.pop("count")} if "count" in parts else {}
+        return self._method.decode(parts) | count
 
     def limits(self, parts: Tensors, norm: float) -> dict[str, float]:
         return self._method.norm_limits(parts, self.rounded(norm), self._round)
