@@ -8,6 +8,7 @@ from fedsketch.config import planning
 from fedsketch.config.builder import build
 from fedsketch.config.defaults import resolve, with_learning_rate
 from fedsketch.config.devices import pick_device
+from fedsketch.config.plugin_checks import check_plugins
 from fedsketch.config.plugins import NO_OBJECTS, Objects, choose
 from fedsketch.config.workers import public_clipper
 from fedsketch.errors import FedsketchError
@@ -108,6 +109,7 @@ def prepare(settings: Settings, engine: str, task: Task | None = None, objects: 
     server = Server(build(settings, plan, chosen), task, device)
     if settings.roster:
         server.keyring = roster.read(roster.Roster, settings.roster).keyring()
+    check_plugins(server.replica)
     if task.test_data is not None and settings.unit != "client":
         # A model that mixes examples is refused here, on public data, before any client runs it.
         public_clipper(settings, server.replica, task)(mapped(take(task.test_data, slice(4)), lambda x: x.to(device)))

@@ -20,7 +20,7 @@ from fedsketch.problem.task import Task
 
 _MOST_NAMED = 10  # clients whose first overlong upload gets a line in the log
 _SLACK = 1024  # bytes by which headers may differ
-_MOST_MEMORY = 4  # times the model's bytes, in what a method keeps for a client
+MOST_MEMORY = 4  # times the model's bytes, in what a method keeps for a client
 
 
 @dataclass
@@ -118,7 +118,7 @@ class Server:
     @property
     def largest_reply(self) -> int:
         """In bytes: a reply in this exchange, or a client's memory."""
-        return max(self._round.reply_size if self._round else 0, _MOST_MEMORY * self.replica.weights.nbytes) + _SLACK
+        return max(self._round.reply_size if self._round else 0, MOST_MEMORY * self.replica.weights.nbytes) + _SLACK
 
     def calls(self, held: range) -> list[bytes]:
         """For the node with these clients. Of a secret cohort it learns only which of them are members."""
@@ -173,7 +173,7 @@ class Server:
     def receive_memory(self, data: bytes, held: range) -> None:
         """What a method keeps for a client. It goes back to its owner when the run resumes."""
         try:
-            if len(data) > _MOST_MEMORY * self.replica.weights.nbytes + _SLACK:
+            if len(data) > MOST_MEMORY * self.replica.weights.nbytes + _SLACK:
                 raise FedsketchError("a memory is too large")
             if (message := wire.decode(data)).client not in held:
                 raise FedsketchError("a memory is another node's")
