@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fedsketch.config.planning import cycle_of, expected_members, expected_units
 from fedsketch.config.plugins import Chosen, method_named
 from fedsketch.errors import FedsketchError
-from fedsketch.methods import WorkerMethod
+from fedsketch.methods import Method, WorkerMethod
 from fedsketch.methods.fedavg import FedAvg
 from fedsketch.privacy import secure_sum
 from fedsketch.privacy.correlated import MOST_BANDS
@@ -206,17 +206,16 @@ def _drift(settings: Settings, plan: Plan) -> float:
     return plan.mechanism.total_multiplier(members, members) * math.sqrt(draws) / (expected_units(settings) or 1)
 
 
-def with_learning_rate(settings: Settings, chosen: Chosen, plan: Plan) -> Settings:
-    """The default keeps the noise in the weights at the recipe's level, and falls slowly with compression."""
-    if settings.lr is not None:
-        return settings
+def _learning_rate(settings: Settings, chosen: Chosen, plan: Plan) -> float:
+    """It keeps the noise in the weights at the recipe's level, and falls slowly with compression."""
     recipe, method = _recipe(settings), chosen.method
     averages = isinstance(method, FedAvg) and settings.unit == "client"  # there, every method averages local steps
     clipped_factor, unclipped_factor = (1.0, 1.0) if averages else method.lr_factors
     if chosen.optimizer.normalises:
         lr = _ADAPTIVE_WALK * (1 - (settings.momentum or 0)) ** 0.5 / math.sqrt(plan.rounds)
     elif method.normalises:
-        lr = _SIGN_WALK / math.sqrt(plan.rounds)
+        adds_up = type(method).direction is Method.direction  # momentum then comes after the step has its size
+        lr = _SIGN_WALK * (1 - adds_up * (settings.momentum or 0)) / math.sqrt(plan.rounds)
     elif plan.clip_norm is None:
         lr = unclipped_factor * recipe.unclipped_lr
     else:
@@ -225,4 +224,15 @@ def with_learning_rate(settings: Settings, chosen: Chosen, plan: Plan) -> Settin
         usual = settings.model_copy(update={"compression": recipe.compression, "noise": "server"})
         usual = usual.model_copy(update={"bits": _bits(usual, chosen)})
         lr *= min(1, _in_cells(usual, chosen) / _in_cells(settings, chosen)) ** 0.25
-    return settings.model_copy(update={"lr": float(f"{lr:.3g}")})
+    return float(f"{lr:.3g}")
+
+
+def with_learning_rate(settings: Settings, chosen: Chosen, plan: Plan) -> Settings:
+    lr = settings.lr or _learning_rate(settings, chosen, plan)
+    local_lr = settings.local_lr or lr
+    if local_lr * (settings.proximal or 0) >= 2:
+        raise FedsketchError(
+            f"at a local learning rate of {local_lr:g}, proximal must be below {2 / local_lr:.3g}, or each step would "
+            "throw the weights further from the round's"
+        )
+    return settings.model_copy(update={"lr": lr})

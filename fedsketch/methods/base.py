@@ -56,13 +56,14 @@ class Method:
     # `bind` sets these before it calls `setup`.
     options: Options
     mask: Mask
+    parameters: int  # the length of a flat gradient
     size: int  # the parameters that are compressed
     folding: Folding
     layout: Layout
     cells: int  # the length of a client's sketch
 
     def setup(self) -> None:
-        """Called once for a model, when `size` and `top_k` can be read."""
+        """Called once for a model, when `parameters`, `cells` and `top_k` can be read."""
 
     def hash_seed(self, round: int) -> int:
         """The public seed of this round's hash."""
@@ -122,7 +123,7 @@ def bind(method: M, model: nn.Module, options: Options) -> M:
     method.options, method.mask = options, Mask({n: p.numel() for n, p in trainable(model).items()}, options.whole)
     method.folding = Folding(options.compression, options.rows, options.whole) if method.folds else Folding()
     method.layout = layout_of(model, *method.folding)
-    method.size, method.cells = method.mask.compressed, method.layout.cells
+    method.parameters, method.size, method.cells = method.layout.parameters, method.mask.compressed, method.layout.cells
     method.setup()
     return method
 

@@ -1,12 +1,13 @@
 """A compression method that works on each client's own gradient, and so needs worker noise."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from torch import Tensor
 
 from fedsketch.errors import FedsketchError
-from fedsketch.methods.base import Method, Tensors, flatten, reads
+from fedsketch.methods.base import Method, Tensors, flatten
 
 
 class WorkerMethod(Method, ABC):
@@ -21,7 +22,7 @@ class WorkerMethod(Method, ABC):
     """
 
     folds: ClassVar[bool] = False
-    takes = reads(top_k=None)
+    takes: ClassVar[Mapping[str, Any]] = {"compression": None, "top_k": None}
 
     @abstractmethod
     def upload(self, gradient: Tensor, round: int, state: Tensors) -> Tensors:

@@ -1,0 +1,1 @@
+"""Scripts and plug-ins to copy. They use public names only."""
