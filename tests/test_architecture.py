@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from fedsketch.settings import choices
+
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "fedsketch"
 # From the ground up. A room imports from itself and from lower floors, and not from another on its own floor.
@@ -40,6 +42,11 @@ PUBLIC = {
 PUBLIC_NAMES = [f"{module}.{name}" for module, names in PUBLIC.items() for name in names]
 USERS = ["server", "clients", "examples"]
 OUTSIDE = [*USERS, "experiments", "tests"]
+# These are built from the settings, and ask their parts what to do. Only the files that define the rules know names.
+PARTS = ["privacy", "queries", "methods", "optim", "federation", "problem", "reports"]
+PARTS += ["engines/driver.py", "engines/health.py", "engines/node.py"]
+RULES = ["privacy/rules.py", "privacy/plan.py", "privacy/ledger.py"]
+NAMES = {name for setting in ("method", "optimizer", "noise", "unit") for name in choices(setting)}
 
 
 def used_by(source):
@@ -71,6 +78,61 @@ def out_of_order(room, source):
 def not_public(source):
     ours = {name for name in used_by(source) if name.split(".")[0] in ("fedsketch", *OUTSIDE)}
     return {name for name in ours - set(PUBLIC) if not any(f"{name}.".startswith(f"{x}.") for x in PUBLIC_NAMES)}
+
+
+def settings_read(source):
+    """Imports of the settings, and reads of an attribute of that name. An outline's are plain values, to be shown."""
+    imported = {name for name in used_by(source) if f"{name}.".startswith("fedsketch.settings.")}
+    attributes = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Attribute)]
+    read = {ast.unparse(node) for node in attributes if node.attr == "settings"}
+    return imported | {text for text in read if not text.endswith("outline.settings")}
+
+
+def names_compared(source):
+    """Comparisons and cases that hold the name of a method, an optimizer, a noise mode or a unit."""
+    tree = ast.parse(source)
+    constants = {ast.unparse(x.targets[0]): x.value for x in tree.body if isinstance(x, ast.Assign)}
+
+    def holds_a_name(node):
+        node = constants.get(node.id, node) if isinstance(node, ast.Name) else node
+        if isinstance(node, ast.Tuple | ast.List | ast.Set):
+            return any(map(holds_a_name, node.elts))
+        return isinstance(node, ast.Constant) and node.value in NAMES
+
+    def operands(node):
+        if isinstance(node, ast.Compare) and ast.unparse(node.left) != "trust":  # a ledger may trust the "server"
+            return [node.left, *node.comparators]
+        return [node.value] if isinstance(node, ast.MatchValue) else []
+
+    return {ast.unparse(node) for node in ast.walk(tree) if any(map(holds_a_name, operands(node)))}
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_a_part_reads_no_setting_and_branches_on_no_name(part):
+    paths = [PACKAGE / part] if part.endswith(".py") else list((PACKAGE / part).rglob("*.py"))
+    assert paths
+    for path in paths:
+        assert not settings_read(path.read_text()), path
+        assert path.relative_to(PACKAGE).as_posix() in RULES or not names_compared(path.read_text()), path
+
+
+@pytest.mark.parametrize(
+    ("finder", "source"),
+    [
+        (settings_read, "from fedsketch.settings import Settings"),
+        (settings_read, "from fedsketch import settings"),
+        (settings_read, "import fedsketch.settings"),
+        (settings_read, "job.settings.lr"),
+        (settings_read, "asked = self._job.settings"),
+        (names_compared, "plan.noise == 'server'"),
+        (names_compared, "'client' != plan.unit"),
+        (names_compared, "outline.settings['method'] in ('fresh', 'fedavg')"),
+        (names_compared, "_OWN = {'worker'}\nplan.noise not in _OWN"),
+        (names_compared, "match name:\n    case 'adam' | 'other': pass"),
+    ],
+)
+def test_a_setting_or_a_name_in_a_part_is_found(finder, source):
+    assert finder(source)
 
 
 def test_a_room_imports_only_from_those_below_it():
