@@ -42,12 +42,15 @@ class Task:
     example: str = "an item of a client's data set"  # what one is, for the privacy statement
     person_ids: Callable[[int], Tensor] | None = None  # an int64 for each of a client's examples: whose it is
     recipe: Recipe = field(default_factory=Recipe)  # private
+    has_fixed_rows: bool = False  # private: whether every reading is known to give the same bytes
 
     def __post_init__(self) -> None:
         if self.clients < 1 or self.train_size < 0:
             raise FedsketchError(
                 f"a task needs clients and training examples, and has {self.clients} and {self.train_size}"
             )
+        if self.person_ids and self.redrawn_data:
+            raise FedsketchError("a task whose examples change clients cannot have person_ids, which are by client")
 
     @classmethod
     def from_datasets(

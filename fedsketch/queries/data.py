@@ -1,9 +1,11 @@
 """A process's access to its clients' examples."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import torch
+from torch import Tensor
 
 from fedsketch.clipping.batches import Batch, form_of, mapped, size_of, take
 from fedsketch.errors import FedsketchError
@@ -15,6 +17,8 @@ from fedsketch.privacy.stages import is_held_out, row_ids
 from fedsketch.privacy.units import Rows
 from fedsketch.problem.datasets import refusing_mixed_types
 from fedsketch.problem.task import Task
+
+_LOG = logging.getLogger(__name__)
 
 
 class ClientData:
@@ -50,7 +54,23 @@ class ClientData:
         """Reads these clients, and gives an empty batch for each shape and type that their examples have."""
         with self.in_private("reading a client's data"):
             batches = (self.of(client).batch for client in clients)
-            return list({form_of(batch): take(batch, []) for batch in batches if size_of(batch)}.values())
+            forms = list({form_of(batch): take(batch, []) for batch in batches if size_of(batch)}.values())
+            self._warn_of_spread(clients)
+        return forms
+
+    def _warn_of_spread(self, clients: Sequence[int]) -> None:
+        """In this process's log alone. It is no refusal, since sites may give one id to different people."""
+        ids_of, most = self._task.person_ids, self.plan.sites_per_unit
+        if ids_of and self.plan.protected.has_ids and len(clients) > most:
+            sites = torch.cat([ids_of(client).unique() for client in clients]).unique(return_counts=True)[1]
+            if (sites > most).any():
+                _LOG.warning(
+                    "%d id(s) appear at more than %d client(s). If an id means the same person everywhere, the "
+                    "guarantee does not hold for them: give --sites-per-person %d",
+                    int((sites > most).sum()),
+                    most,
+                    int(sites.max()),
+                )
 
     def _both(self, client: int, round: int) -> tuple[Rows, Rows]:
         plan, redrawn = self.plan, self._task.redrawn_data
@@ -59,10 +79,13 @@ class ClientData:
             self._kept, self._epoch = {}, epoch
         if client in self._kept:
             return self._kept[client]
-        with self._reading():
-            batch = redrawn(client, epoch) if redrawn else self._task.client_data(client)
-        both = self._split(client, mapped(batch, lambda x: x.to(self.device)))
+        both = self._split(client, mapped(self._read(client), lambda x: x.to(self.device)))
         return both if plan.cohorts.partial else self._kept.setdefault(client, both)
+
+    def _read(self, client: int) -> Batch:
+        redrawn = self._task.redrawn_data
+        with self._reading():
+            return redrawn(client, self._epoch) if redrawn else self._task.client_data(client)
 
     def _split(self, client: int, batch: Batch) -> tuple[Rows, Rows]:
         plan, task, ids = self.plan, self._task, None
@@ -74,11 +97,26 @@ class ClientData:
         rows = Rows.grouped(batch, ids)
         if not plan.held_out:
             return rows, Rows((torch.zeros(0),), None)
-        if ids is None:
-            with secret_draws(Source()):  # which puts the generators back, however this seeds them
-                ids = task.recipe.row_ids(client) if task.recipe.row_ids else row_ids(batch)
-        held_out = is_held_out(ids, plan.held_out).to(self.device)
-        return rows.chosen(~held_out), rows.chosen(held_out)
+        ids = self._row_ids(client, batch) if ids is None else ids
+        held_out = torch.zeros(size_of(batch), dtype=torch.bool) if ids is None else is_held_out(ids, plan.held_out)
+        return rows.chosen(~held_out.to(self.device)), rows.chosen(held_out.to(self.device))
+
+    def _row_ids(self, client: int, batch: Batch) -> Tensor | None:
+        """None if a second reading gives other ids: a row could then be held out now and trained on after a restart."""
+        task, seeded = self._task, self._task.recipe.row_ids
+        if task.has_fixed_rows:
+            return row_ids(batch)
+        with secret_draws(Source()):  # which puts the generators back, however a reading seeds them
+            ids = seeded(client) if seeded else row_ids(batch)
+            again = seeded(client) if seeded else row_ids(self._read(client))
+        if torch.equal(ids, again) or (not seeded and torch.equal(ids.sort().values, again.sort().values)):
+            return ids
+        _LOG.warning(
+            "client %d holds nothing out for the evaluation, as its examples differ from one reading to the next. "
+            "Give each an id with person_ids, or augment in the model",
+            client,
+        )
+        return None
 
 
 class FeatureData(ClientData):

@@ -102,6 +102,7 @@ class Roster(Generic[Source]):
             "train_size": self.examples,
             "client_data": self.data,
             "client_name": self.name,
+            "has_fixed_rows": True,
             "person_ids": None if self._ids is None else self._ids.__getitem__,
         }
 
