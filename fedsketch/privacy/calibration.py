@@ -24,10 +24,13 @@ def _with_stages(plan: Plan, shares: Sequence[float], mu: float) -> Plan:
 def calibrated(plan: Plan, shares: Sequence[float], epsilon: float | None) -> Plan:
     """`shares` has one for each stage, and is 1 for held-out units. Training has what the other stages leave.
 
-    Without an `epsilon`, the plan's noise multiplier is the training's, and the stages get their shares on top.
+    Without an `epsilon`, the plan's noise multiplier is the training's, and the stages get their shares on top. If
+    there is no training either, they together cost as much as one release with that multiplier.
     """
     if plan.noise is None:
         return plan
+    if epsilon is None and not plan.rounds:
+        return _with_stages(plan, shares, plan.mechanism.reach(plan.sites_per_unit) / plan.noise_multiplier)
     if epsilon is None:
         rest = 1 - sum(x for stage, x in zip(plan.stages, shares, strict=True) if stage.when != HELD_OUT)
         alone = min(replace(plan, stages=()).epsilon() or 0, accounting.MOST_EPSILON)

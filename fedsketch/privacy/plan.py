@@ -124,10 +124,13 @@ class Plan:
 
     # What it earns
 
-    def event(self, rounds: int) -> tuple[float, int]:
-        """The sample rate that may be counted on, and the most steps that a unit is exposed to in `rounds` rounds."""
-        amplifies = self.protected.within_client or self.cohorts.secret
-        return self.sample_rate if amplifies else 1.0, self.cohorts.most_turns(rounds) * self.local_steps
+    def event(self, rounds: int, sites: int = 1) -> tuple[float, int]:
+        """The sample rate that may be counted on, and the most steps that a unit is exposed to in `rounds` rounds.
+
+        For a unit that lies on several `sites`, the rate is the chance that any of its parts is sampled.
+        """
+        rate = self.sample_rate if self.protected.within_client or self.cohorts.secret else 1.0
+        return rate if sites == 1 else 1 - (1 - rate) ** sites, self.cohorts.most_turns(rounds) * self.local_steps
 
     def _mu(self, *when: str) -> float:
         """Of those stages together, for a unit on one client (privacy/gaussian.py)."""
@@ -141,14 +144,13 @@ class Plan:
         """
         if share * self.noise_multiplier < accounting.LEAST_MULTIPLIER:
             return math.inf
-        (rate, steps), reach, ended = self.event(rounds), self.mechanism.reach, rounds == self.rounds
+        reach, ended = self.mechanism.reach, rounds == self.rounds
         trained, held_out = self._mu(BEFORE, *[AFTER] * ended) / share, self._mu(HELD_OUT) * ended / share
         return max(
             accounting.epsilon_with_gaussians(
                 math.hypot(reach(sites) * trained, reach(self.sites_per_unit - sites) * held_out),
                 share * self.noise_multiplier / reach(sites),
-                rate if sites == 1 else 1 - (1 - rate) ** sites,
-                steps,
+                *self.event(rounds, sites),
                 self.delta,
             )
             for sites in range(1 if held_out else self.sites_per_unit, self.sites_per_unit + 1)
