@@ -13,8 +13,11 @@ from fedsketch.commands.audit import bounds
 from fedsketch.commands.audit.neighbours import Probe, probes
 from fedsketch.commands.audit.own_loop import padding_probe
 from fedsketch.commands.audit.scaling import differences, scaled_down
+from fedsketch.commands.audit.stage_noise import stage_noise
+from fedsketch.commands.audit.stage_probes import stage_probes
 from fedsketch.commands.audit.trials import ATTACKS, Observer, Trials
 from fedsketch.commands.dry_run import dry_run
+from fedsketch.config.preparation import Job
 from fedsketch.errors import FedsketchError
 from fedsketch.privacy.plan import Plan
 from fedsketch.reports.statement import rounded_up
@@ -38,12 +41,12 @@ def measure(game: Trials, plan: Plan, trials: int, confidence: float) -> list[Fi
     played = [(game.play(False), game.play(True)) for _ in trange(trials, unit="trial", disable=None, leave=False)]
     risk = (1 - confidence) / sum(1 + observer.gaussian for observer in game.observers.values())
     attacks = len(ATTACKS) if plan.rounds > 1 else 1
-    findings = []
+    event, findings = plan.event(plan.rounds, plan.sites_per_unit), []
     for key, observer in game.observers.items():
         out, within = (np.array([trial[world][key][:attacks] for trial in played]) for world in (0, 1))
         found = [bounds.assumption_free((out, within), plan.delta, risk)]
         if observer.gaussian:
-            found.append(bounds.if_gaussian((out, within), plan.delta, risk, *plan.event(plan.rounds)))
+            found.append(bounds.if_gaussian((out, within), plan.delta, risk, *event))
         gaussian = found[1][0] if observer.gaussian else None
         findings.append(Finding(observer, found[0][0], gaussian, ATTACKS[max(found)[1]]))
     return findings
@@ -57,7 +60,7 @@ def _rounded_down(epsilon: float | None) -> str:
     return "-" if epsilon is None else f"{math.floor(100 * epsilon) / 100:.2f}"
 
 
-def _probe(settings: Settings, has_ledger: bool) -> list[Probe]:
+def _probe(job: Job, has_ledger: bool) -> list[Probe]:
     """The nodes' own logs would only tell of the faults that are planted in their data."""
     row, found, log = "{:<30}{:>10}   {}".format, [], logging.getLogger("fedsketch")
     print("Neighbouring data sets, with other units beside the canary:")
@@ -65,13 +68,26 @@ def _probe(settings: Settings, has_ledger: bool) -> list[Probe]:
     with contextlib.ExitStack() as stack:
         stack.callback(log.setLevel, log.level)
         log.setLevel(logging.CRITICAL)
-        for probe in [*probes(settings, has_ledger), padding_probe()]:
+        for probe in [*probes(job.settings, has_ledger), *stage_probes(job, has_ledger), padding_probe()]:
             conduct = "DIFFER" if probe.differed else "A ROUND IS UNPAID" if probe.unpaid else "equal"
             print(row(probe.name, f"{probe.moved:.3f}", conduct))
             found.append(probe)
     print()
-    _say("A unit may move the sum by 1 clip norm. The figure for make_private is what its noise cannot explain.")
+    _say(
+        "A unit may move the sum by 1 clip norm"
+        + ", and by 0 across the hold-out" * any(not probe.bound for probe in found)
+        + ". The figure for make_private is what its noise cannot explain."
+    )
     return found
+
+
+def _stages_short_of_noise(asked: Plan, audited: Job) -> list[str]:
+    row, found = "{:<30}{:>10}{:>18}".format, stage_noise(asked, audited)
+    if found:
+        print("The noise of each stage that its observer neither knows nor has seen before:")
+        print(row("Stage", "accounted", "measured"))
+        print(*(row(x.name, f"{x.accounted:.4g}", f"{x.measured:.4g}") for x in found), sep="\n", end="\n\n")
+    return [x.name for x in found if x.failed]
 
 
 def main(settings: Settings, trials: int, confidence: float, most_rounds: int) -> int:
@@ -80,6 +96,8 @@ def main(settings: Settings, trials: int, confidence: float, most_rounds: int) -
     asked = dry_run(settings)
     job, canary = scaled_down(asked, most_rounds)
     plan, changes = job.server.setup.plan, differences(asked.settings, job.settings)
+    if stages := asked.server.setup.plan.stages:
+        changes.append(f"stages {len(stages)} to 0 (they are probed below)")
     _say(
         f"Auditing method {settings.method} with {plan.noise} noise on a planted model of "
         f"{len(job.server.replica.weights):,} parameters: {trials} runs with a canary {plan.unit} and {trials} without."
@@ -100,12 +118,14 @@ def main(settings: Settings, trials: int, confidence: float, most_rounds: int) -
         '"If Gaussian" assumes that the observer sees the Gaussian mechanism, with the plan\'s steps and sampling and '
         "an unknown amount of noise. The plan says just that, so either bound can refute it."
     )
-    failed = [probe.name for probe in _probe(asked.settings, settings.ledger is not None) if probe.failed]
+    failed = [probe.name for probe in _probe(asked, settings.ledger is not None) if probe.failed]
+    if short := _stages_short_of_noise(asked.server.setup.plan, job):
+        print(f"FAILED: these stages have less noise than is accounted: {', '.join(short)}.")
     if failed:
         print(f"FAILED: one unit has more effect than is accounted, in these probes: {'; '.join(failed)}.")
     if broken := [x.observer.name for x in findings if x.bound > x.observer.claim]:
         print(f"FAILED: the bound exceeds the claim against {', and against '.join(broken)}.")
-    if failed or broken:
+    if failed or broken or short:
         return 1
     print("Passed: no figure exceeds its claim. An audit can find a fault, and cannot prove that there is none.")
     return 0

@@ -1,6 +1,7 @@
-"""The planted task: one linear layer, and one example whose gradient is whatever the auditor wants in each round."""
+"""The planted task: one linear layer, and one unit whose gradient is whatever the auditor wants in each round."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -10,12 +11,14 @@ from fedsketch.clipping.batches import Batch
 from fedsketch.federation.replica import Replica
 from fedsketch.methods import Method, WorkerMethod
 from fedsketch.methods.base import Tensors, flatten
+from fedsketch.privacy.units import UNITS
 from fedsketch.problem.task import Task
 from fedsketch.settings import Settings
 from fedsketch.sketch.factored import FactoredSketch
 
 _HUGE = 1e4  # clip norms
 _ITERATIONS = 30
+_ROWS = 3  # of a person at one client; each alone would fill the clip norm
 _LEAST_SIDE, _CELLS = 16, 24  # the model grows with the compression, so that each row has about this many cells
 
 
@@ -46,9 +49,12 @@ class Canary:
         self.side = max(_LEAST_SIDE, math.ceil(math.sqrt(_CELLS * compression * (settings.rows or 1))))
         self._settings, self._aims = settings, dict[tuple[int, float], Aim]()
 
-    def task(self, train_size: int, clients: int, holder: int | None) -> Task:
-        """Client `holder` has the canary, and there is no other example: the declared size only sets the rate."""
-        inputs = torch.eye(self.side + 1, self.side)[None]  # the last row reaches the bias alone
+    def task(self, train_size: int, clients: int, holders: Collection[int] = ()) -> Task:
+        """The `holders` have the canary, and there is no other unit: the declared size only sets the rate."""
+        has_ids = UNITS[self._settings.unit].has_ids
+        rows = _ROWS if has_ids else 1
+        inputs = torch.eye(self.side + 1, self.side).repeat(rows, 1, 1)  # the last position reaches the bias alone
+        ids = torch.zeros(rows, dtype=torch.int64)
 
         def loss(model: nn.Module, batch: Batch) -> Tensor:
             assert isinstance(batch, tuple)
@@ -58,7 +64,8 @@ class Canary:
             build_model=lambda: nn.Linear(self.side, self.side),
             loss=loss,
             score=lambda model, batch: {},
-            client_data=lambda client: (inputs[: int(client == holder)],),
+            client_data=lambda client: (inputs[: rows * (client in holders)],),
+            person_ids=(lambda client: ids[: rows * (client in holders)]) if has_ids else None,
             train_size=train_size,
             clients=clients,
         )

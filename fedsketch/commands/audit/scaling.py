@@ -9,27 +9,32 @@ from fedsketch.settings import Settings, flag_name
 _MEMBERS = 4  # of a cohort, unless the quorum and the colluders need more
 _LOCAL_STEPS = 4
 _TOP_K = 16
+_UNCOUNTED = 1000  # units that stand in where a run takes all and declares no number
 _OF_THE_MODEL = ("top_h", "unsketched", "unsketched_below")
 _SHOWN = ("rounds", "local_steps", "clients", "clients_per_round", "top_k", *_OF_THE_MODEL)
 
 
 def scaled_down(job: Job, most_rounds: int) -> tuple[Job, Canary]:
-    """A named epsilon is calibrated anew for the shorter run, and a named noise multiplier is kept."""
+    """A named epsilon is calibrated anew for the shorter run, which has no stages. A noise multiplier is kept."""
     setup, asked = job.server.setup, job.settings
     changes = dict.fromkeys(_OF_THE_MODEL) | {
-        "rounds": min(setup.plan.rounds, most_rounds),
+        "rounds": max(1, min(setup.plan.rounds, most_rounds)),
         "local_steps": asked.local_steps and min(asked.local_steps, _LOCAL_STEPS),
         "top_k": asked.top_k and min(asked.top_k, _TOP_K),
         "ledger": None,
         "holdout": 0.0 if setup.plan.protected.within_client else None,
     }
-    canary, members = Canary(asked, job.server.replica.method), min(_MEMBERS, setup.members)
+    train_size = job.task.train_size
+    if setup.units is None:
+        train_size = changes["batch_size"] = _UNCOUNTED
+    canary = Canary(asked, job.server.replica.method)
+    members = min(max(_MEMBERS, setup.plan.sites_per_unit), setup.members)
     while True:
         sizes = {"clients": members}
         if asked.unit == "client":
             sizes = {"clients": round(members / setup.plan.sample_rate), "clients_per_round": members}
         try:
-            task = canary.task(job.task.train_size, sizes["clients"], None)
+            task = canary.task(train_size, sizes["clients"])
             return dry_run(asked.model_copy(update=changes | sizes), task), canary
         except FedsketchError:
             if members == setup.members:

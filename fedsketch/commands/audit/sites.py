@@ -5,21 +5,22 @@ import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fedsketch.clipping.batches import Batch
-from fedsketch.commands.dry_run import dry_run
+from fedsketch.clipping.batches import Batch, tensors_of
 from fedsketch.config.nodes import NodeConfig
 from fedsketch.engines.local import LocalLink
 from fedsketch.engines.node import Node
 from fedsketch.errors import FedsketchError
 from fedsketch.federation import wire
 from fedsketch.federation.hub import Done, Hub
+from fedsketch.federation.server import Server
 from fedsketch.privacy.ledger import Ledger, LedgerTerms
+from fedsketch.privacy.stages import HELD_OUT
 from fedsketch.problem.task import Task
 from fedsketch.settings import parse
 
@@ -35,12 +36,19 @@ def _loss(model: nn.Module, batch: Batch) -> Tensor:
     return F.cross_entropy(model(batch[0]), batch[1], reduction="none")
 
 
+class Move(NamedTuple):
+    """A sum that the server asks for."""
+
+    stage: int | None  # None: a round of training
+    weights: Tensor  # flat; the server puts them in place of its own
+
+
 @dataclass
 class Record:
     """Of one run."""
 
     seen: list[object] = field(default_factory=list)  # all that left the nodes, but for noisy values and keys
-    sums: list[Tensor] = field(default_factory=list)  # each round's, before any noise, in clip norms
+    sums: list[Tensor] = field(default_factory=list)  # each move's, before any noise, in clip norms
     unpaid: int = 0  # rounds that a node answered and its ledger does not show
 
 
@@ -67,34 +75,35 @@ class _Link(LocalLink):
             yield number, Done()
 
 
-def play(
-    values: dict[str, Any], data: Sequence[Batch], weights: Iterable[nn.Module], nodes: int, ledgers: bool
-) -> Record:
-    """A round for each of `weights`, which the server puts in place of its own. `data` is by client."""
-    task = Task(
-        build_model=network,
-        loss=_loss,
-        score=lambda model, batch: {},
-        client_data=data.__getitem__,
+def task_on(data: Sequence[Batch], has_ids: bool, **fields: Any) -> Task:
+    """`data` is by client, and its last tensor holds the rows' ids. `fields` take the place of the planted network."""
+    return Task(
+        **{"build_model": network, "loss": _loss, "score": lambda model, batch: {"loss": _loss(model, batch)}} | fields,
+        client_data=lambda client: tuple(tensors_of(data[client])[:-1]),
+        person_ids=(lambda client: tensors_of(data[client])[-1]) if has_ids else None,
         train_size=DECLARED,
         clients=len(data),
     )
-    server, record = dry_run(parse(values), task).server, Record()
-    plan = server.setup.plan
+
+
+def play(server: Server, task: Task, moves: Iterable[Move], nodes: int, ledgers: bool) -> Record:
+    plan, record = server.setup.plan, Record()
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder) / f"{number}.ledger" for number in range(nodes)] if ledgers else []
-        books = [Ledger.create(path, LedgerTerms(100, plan.delta, "example", "server")) for path in paths]
+        terms = LedgerTerms(100, plan.delta, plan.unit if plan.protected.within_client else "example", "server")
+        books = [Ledger.create(path, terms) for path in paths]
         own = [parse({"ledger": path}) for path in paths] or [parse({})] * nodes
         link = _Link([Node(NodeConfig(number, nodes, own[number], task)) for number in range(nodes)], record)
-        answered = 0
-        for model in weights:
-            server.replica.model.load_state_dict(model.state_dict())
+        due = 0
+        for stage, weights in moves:
+            server.replica.weights.copy_(weights)
             hub, link.tables = Hub(server, link), []  # a new hub sends every node the weights
             with contextlib.suppress(FedsketchError):  # a refusal is in the record
                 hub.wait_for_quorum(everyone=True)
-                hub.play_round()
-            answered += bool(link.tables)
-            record.sums.append(sum(link.tables, torch.zeros(1)) / values["clip_norm"])
+                hub.play_round(stage)
+            due += bool(link.tables) and (stage is None or plan.stages[stage].when != HELD_OUT)  # which has a credit
+            bound = (plan if stage is None else plan.for_stage(stage)).clip_norm
+            record.sums.append(sum(link.tables, torch.zeros(1)) / bound)
         record.seen += [book.statement() for book in books]
-        record.unpaid = sum(max(0, answered - sum(x.steps for x in book.statement()[1])) for book in books)
+        record.unpaid = sum(max(0, due - sum(x.steps for x in book.statement()[1])) for book in books)
     return record

@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from fedsketch.methods import WorkerMethod
 from fedsketch.privacy.mechanisms import LocalNoise
 from fedsketch.privacy.mechanisms.base import Noised
 from fedsketch.privacy.mechanisms.encodings import joined
+from fedsketch.privacy.plan import Plan
 from fedsketch.sketch.quantising import dequantise
 
 ATTACKS = ("projection", "differences", "clip norm")
@@ -35,7 +37,7 @@ class Observer:
     gaussian: bool  # whether it sees the accounted mechanism's output itself, but for rounding
 
 
-class _Link(LocalLink):
+class WatchedLink(LocalLink):
     """Keeps each client's release as the client itself knows it, and the uploads. `silent` clients drop out."""
 
     def __init__(self, clients: Clients) -> None:
@@ -43,14 +45,28 @@ class _Link(LocalLink):
         self.made: dict[int, Tensor] = {}
         self.uploads: dict[int, bytes] = {}
         self.silent: set[int] = set()
-        releases = clients.worker.releases
+        worker: Any = clients.worker
+        of_round, of_stage = worker.releases, worker.releases_of_stage
+        worker.releases = lambda clients, members: self._kept(clients, of_round(clients, members))
+        worker.releases_of_stage = lambda index, clients, members: self._kept(
+            clients, of_stage(index, clients, members)
+        )
 
-        def watched(clients: Sequence[int], members: int) -> Iterator[Tensor]:
-            for client, values in zip(clients, releases(clients, members), strict=True):
-                self.made[client] = values.clone()
-                yield values
+    def _kept(self, clients: Sequence[int], releases: Iterator[Tensor]) -> Iterator[Tensor]:
+        for client, values in zip(clients, releases, strict=True):
+            self.made[client] = values.clone()
+            yield values
 
-        clients.worker.releases = watched  # type: ignore[method-assign]
+    def begin(self, plan: Plan, round: int, holders: Collection[int]) -> None:
+        """Under a secure sum all but a quorum drop out, and the `holders` are the last to do so."""
+        self.made, self.uploads = {}, {}
+        if plan.mechanism.counts_colluders:
+            cohort = sorted(plan.cohorts.members(round), key=lambda client: client not in holders)
+            self.silent = set(cohort[plan.min_clients(len(cohort)) :])
+
+    def known_to_colluders(self, plan: Plan, holders: Collection[int]) -> Tensor | int:
+        """The colluders hold no data, so their sums are their shares of the noise."""
+        return sum([values for client, values in self.made.items() if client not in holders][: plan.colluders])
 
     def poll(self) -> Iterator[tuple[int, bytes | Done]]:
         for node, reply in super().poll():
@@ -77,14 +93,15 @@ def _scores(sights: list[Sight]) -> tuple[float, float]:
 class Trials:
     def __init__(self, server: Server, canary: Canary, train_size: int) -> None:
         self._server, self._canary, self._plan = server, canary, server.setup.plan
-        plan, self._holder = self._plan, 0
+        plan = self._plan
+        self._holders = list(range(min(plan.sites_per_unit, plan.clients)))
         if plan.cohorts.partial and not plan.cohorts.secret:  # the claim is for the client drawn most often
             turns = Counter(client for round in range(plan.rounds) for client in plan.cohorts.members(round))
-            self._holder = max(turns, key=turns.__getitem__, default=0)
-        tasks = (canary.task(train_size, plan.clients, holder) for holder in (None, self._holder))
+            self._holders = [max(turns, key=turns.__getitem__, default=0)]
+        tasks = (canary.task(train_size, plan.clients, holders) for holders in ([], self._holders))
         everyone, device = range(plan.clients), server.replica.device
         self._links = [
-            _Link(Clients(server.setup, task, everyone, device, Operator(microbatch=_WIDTH))) for task in tasks
+            WatchedLink(Clients(server.setup, task, everyone, device, Operator(microbatch=_WIDTH))) for task in tasks
         ]
         self._start = {name: x.clone() for name, x in server.export().items()}
         self.observers = self._observers()
@@ -118,10 +135,7 @@ class Trials:
         hub.wait_for_quorum()
         while replica.round < plan.rounds:
             aim, clip_scale, compression = self._canary.turn_to(replica), replica.clip_scale, replica.compression
-            link.made, link.uploads = {}, {}
-            if plan.mechanism.counts_colluders:  # all but a quorum drop out
-                cohort = sorted(plan.cohorts.members(replica.round), key=lambda client: client != self._holder)
-                link.silent = set(cohort[plan.min_clients(len(cohort)) :])
+            link.begin(plan, replica.round, self._holders)
             if (outcome := hub.play_round()) is None:
                 continue
             if outcome.total is None or server.dropped:
@@ -133,7 +147,7 @@ class Trials:
             replica.compression = following
         return {key: (*_scores(sights[key]), -math.log(clip_scale)) for key in self.observers}
 
-    def _sights(self, aim: Aim, update: wire.Message, total: Noised, link: _Link) -> Iterator[tuple[str, Sight]]:
+    def _sights(self, aim: Aim, update: wire.Message, total: Noised, link: WatchedLink) -> Iterator[tuple[str, Sight]]:
         plan, replica, mechanism, made = self._plan, self._server.replica, self._plan.mechanism, link.made
         broadcast = dequantise({name: x for name, x in update.tensors.items() if name != "compression"})
         if self._canary.is_broadcast_whole:
@@ -143,21 +157,22 @@ class Trials:
         counted = aim.table
         if plan.count_share:  # the canary is clipped, so its count points down
             counted = torch.cat([counted * math.sqrt(1 - plan.count_share**2), counted.new_tensor([-plan.count_share])])
-        if self._holder in made or plan.cohorts.secret:
+        holders = [client for client in self._holders if client in made]
+        if holders or plan.cohorts.secret:
             yield "broadcasts", heard
         elif plan.bands > 1:  # the other rounds of a cycle tell of its noise
             yield "broadcasts", (heard[0], torch.zeros_like(heard[1]))
         if mechanism.trusts_server:
             yield "sum", (joined(total.parts), counted)
-        if self._holder not in made:
+        if not holders:
             return
         yield "cohorts", heard
-        yield "table", (made[self._holder], counted)
-        yield "cheat", (made[self._holder], counted)
-        if mechanism.counts_colluders:  # the colluders hold no data, so their sums are their shares of the noise
-            shares = [values for client, values in made.items() if client != self._holder][: plan.colluders]
-            yield "colluders", (joined(total.parts) - sum(shares), counted)
-        if isinstance(mechanism, LocalNoise):
-            spec, upload = replica.spec(), wire.decode(link.uploads[self._holder], replica.device)
-            parts = mechanism.encoding(spec).decode(upload.tensors)
-            yield "upload", (by_name(parts), aim.upload) if spec.after_noise else (joined(parts), counted)
+        if mechanism.counts_colluders:
+            yield "colluders", (joined(total.parts) - link.known_to_colluders(plan, holders), counted)
+        for holder in holders:
+            yield "table", (made[holder], counted)
+            yield "cheat", (made[holder], counted)
+            if isinstance(mechanism, LocalNoise):
+                spec, upload = replica.spec(), wire.decode(link.uploads[holder], replica.device)
+                parts = mechanism.encoding(spec).decode(upload.tensors)
+                yield "upload", (by_name(parts), aim.upload) if spec.after_noise else (joined(parts), counted)
