@@ -8,6 +8,7 @@ from typing import Any
 from fedsketch import __version__
 from fedsketch.commands.dry_run import dry_run
 from fedsketch.commands.plan.sketch_error import sketch_error
+from fedsketch.commands.plan.stages import stages_of
 from fedsketch.commands.plan.traffic import traffic
 from fedsketch.config.preparation import Job
 from fedsketch.errors import FedsketchError
@@ -47,6 +48,7 @@ def forecast(job: Job) -> dict[str, Any]:
         "client_noise_multiplier": setup.plan.mechanism.own_multiplier(setup.members),
         "total_noise_multiplier": setup.plan.mechanism.total_multiplier(setup.members, setup.members),
         "clients": setup.plan.clients,
+        "units": setup.units,
         "method": job.settings.method,
         "parameters": replica.weights.numel(),
         "upload_bytes": most.upload,
@@ -58,6 +60,9 @@ def forecast(job: Job) -> dict[str, Any]:
         if auto
         else None,
         "sketch_error": error,
+        "stages": stages_of(job),
+        "held_out_share": setup.plan.held_out,
+        "sites_per_person": setup.plan.sites_per_unit if setup.plan.protected.has_ids else None,
         "ledger": ledger,
     }
 
@@ -66,14 +71,17 @@ def _privacy(plan: Plan, facts: dict[str, Any]) -> Iterator[str]:
     if plan.noise is None:
         yield "Privacy: none. No noise is added."
         return
-    yield f"Noise ({plan.noise}), in clip norms of {plan.clip_norm:g}"
-    yield f"  {plan.noise_multiplier:<10.4g}the multiplier that is accounted"
-    yield f"  {facts['client_noise_multiplier']:<10.4g}added by each client"
-    yield f"  {facts['total_noise_multiplier']:<10.4g}in a round's sum"
+    if plan.rounds:
+        yield f"Noise ({plan.noise}), in clip norms of {plan.clip_norm:g}"
+        yield f"  {plan.noise_multiplier:<10.4g}the multiplier that is accounted"
+        yield f"  {facts['client_noise_multiplier']:<10.4g}added by each client"
+        yield f"  {facts['total_noise_multiplier']:<10.4g}in a round's sum"
     if plan.mechanism.counts_colluders:
         yield "  Real nodes that hold several clients each add more, since a colluder is then a whole node."
     void = " (void: the noise comes from the seed)" * plan.is_void
-    yield f"Epsilon for each {plan.unit} at delta {plan.delta:g}{void}"
+    sites = f" who is at {plan.sites_per_unit} client{'s' * (plan.sites_per_unit > 1)} at most,"
+    whole = ", with all stages" * bool(plan.stages)
+    yield f"Epsilon for each {plan.unit}{sites * plan.protected.has_ids} at delta {plan.delta:g}{whole}{void}"
     for observer, epsilon in {
         "whoever sees the model or the broadcasts": plan.epsilon(),
         "whoever also sees the cohorts": plan.epsilon_if_cohorts_are_seen(),
@@ -97,9 +105,26 @@ def _bytes(plan: Plan, facts: dict[str, Any]) -> Iterator[str]:
         yield f"  {most}{both(facts, 'total_', plan.sample_rate)} in the turns that a client can expect"
 
 
+def _stages(plan: Plan, facts: dict[str, Any]) -> Iterator[str]:
+    if not plan.stages:
+        return
+    row = "  {:<14}{:<10}{:>11}{:>13}{:>12}{:>18}{:>18}".format
+    yield "Stages besides the training: one sum each, which a unit moves by at most 1"
+    yield row("stage", "when", "multiplier", "by a client", "in the sum", "up", "down")
+    for stage in facts["stages"]:
+        noise = (f"{stage[f'{part}noise_multiplier']:.4g}" for part in ("", "client_", "total_"))
+        most = "" if stage["bytes_are_exact"] else "at most "
+        yield row(stage["name"], stage["when"], *noise, *(most + size(stage[f"{x}load_bytes"]) for x in ("up", "down")))
+    if plan.held_out:
+        yield f"  About {plan.held_out:.0%} of the units are held out. No other stage reads them, so they add no epsilon."
+
+
 def _errors(plan: Plan, facts: dict[str, Any]) -> Iterator[str]:
     if (error := facts["sketch_error"]) is None:
-        yield "Sketch error: not estimated, as no noise is added to a sketch."
+        why = (
+            "no noise is added to a sketch" if plan.noise is None or facts["units"] else "the units are not counted yet"
+        )
+        yield f"Sketch error: not estimated, as {why}."
         return
     at = f", at compression {facts['first_round']['compression']:g}" if facts["first_round"] else ""
     yield f"Sketch error, as a multiple of the noise's variance{at}"
@@ -115,10 +140,11 @@ def main(settings: Settings, json: bool = False) -> int:
     job = dry_run(settings)
     plan, facts = job.server.setup.plan, forecast(job)
     ledger = facts["ledger"]
+    sections = (_privacy, _bytes, _stages, _errors) if plan.rounds else (_privacy, _stages)
     lines = [
         f"{plan.rounds} rounds of method {facts['method']} on {facts['parameters']:,} parameters, with "
-        f"{plan.clients:,} clients and {plan.unit}s sampled at rate {plan.sample_rate:.4g}.",
-        *(line for section in (_privacy, _bytes, _errors) for line in section(plan, facts)),
+        f"{plan.clients:,} clients and each {plan.unit} sampled at rate {plan.sample_rate:.4g}.",
+        *(line for section in sections for line in section(plan, facts)),
     ]
     if ledger:
         fits = "a turn fits, and a client takes turns while they do" if plan.cohorts.partial else "the run fits"

@@ -67,6 +67,8 @@ def _after_the_uploads(replica: Replica, mean: Tensors) -> tuple[int, int]:
 
 def traffic(replica: Replica) -> Traffic:
     """At the replica's present compression."""
+    if not replica.setup.plan.rounds:
+        return Traffic(0, 0, 0, True)
     endings = {_after_the_uploads(replica, mean) for mean in _made_up_means(replica)}
     up, down = (max(way) for way in zip(*endings, strict=True))
     sizes, mechanism = _cohort_sizes(replica), replica.setup.plan.mechanism
