@@ -22,6 +22,10 @@ class Statistic(ABC):
     def cells(self, model: nn.Module) -> int:
         """The length of the sum. It may depend on the results of earlier stages."""
 
+    def most_cells(self, model: nn.Module) -> int:
+        """The most that `cells` can be after any honest results of earlier stages, for a forecast."""
+        return self.cells(model)
+
     @abstractmethod
     def bounded_sum(self, model: nn.Module, batch: Batch, units: Tensor) -> Tensor:
         """Client: a float64 vector that adding or removing one unit moves by at most 1, in L2 norm.

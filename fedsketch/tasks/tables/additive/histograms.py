@@ -13,7 +13,7 @@ from fedsketch.tasks.tables.additive.distributions import denoised
 from fedsketch.tasks.tables.additive.model import Additive, pieces
 from fedsketch.tasks.tables.additive.slots import Column, dealt
 
-_MOST_SPLITS = 1024
+_MOST_SPLITS, _MOST_TEXTS = 1024, 96
 _COUNT, _ROWS, _LABEL = 0.05, 0.05, 0.1  # parts of a unit's squared norm; the columns share the rest
 _LEAST_DEVIATION = 0.2  # without noise, a cell still needs about one unit to count
 
@@ -75,7 +75,7 @@ def _splits(counts: np.ndarray, deviation: float) -> tuple[np.ndarray, np.ndarra
     parts = np.where(numbers > 0, 2 ** np.ceil(np.log2((bins * numbers / total).clip(1))), near)
     parts[grid.ZERO] = 1
     texts = counts[grid.INTERVALS : grid.MISSING]
-    frequent = (texts > 3 * deviation) & (texts >= np.sort(texts)[-96])
+    frequent = (texts > 3 * deviation) & (texts >= np.sort(texts)[-_MOST_TEXTS])
     kept = np.concatenate([numbers, texts * frequent, counts[grid.MISSING :]])
     return kept, np.concatenate([parts, frequent * grid.SUB_BUCKETS, [1]])
 
@@ -127,6 +127,11 @@ class Refinement(Statistic):
     def cells(self, model: nn.Module) -> int:
         assert isinstance(model, Additive)
         return int(self._parts(model).sum()) + 1 + model.classes
+
+    def most_cells(self, model: nn.Module) -> int:
+        assert isinstance(model, Additive)
+        each = _MOST_SPLITS + grid.INTERVALS + _MOST_TEXTS * grid.SUB_BUCKETS + 1
+        return len(model.splits) * each + 1 + model.classes
 
     def _parts(self, model: Additive) -> Tensor:
         return model.splits.flatten().long().clamp(0, _MOST_SPLITS)

@@ -31,6 +31,10 @@ class SecondMoment(Statistic):
         assert isinstance(model, Additive)
         return _live(model) * (_live(model) + 1) // 2
 
+    def most_cells(self, model: nn.Module) -> int:
+        assert isinstance(model, Additive)
+        return model.slots * (model.slots + 1) // 2
+
     def bounded_sum(self, model: nn.Module, batch: Batch, units: Tensor) -> Tensor:
         assert isinstance(model, Additive)
         numbers, hashes, _ = batch
