@@ -113,10 +113,10 @@ def _stages(plan: Plan, facts: dict[str, Any]) -> Iterator[str]:
     yield row("stage", "when", "multiplier", "by a client", "in the sum", "up", "down")
     for stage in facts["stages"]:
         noise = (f"{stage[f'{part}noise_multiplier']:.4g}" for part in ("", "client_", "total_"))
-        most = "" if stage["bytes_are_exact"] else "at most "
-        yield row(stage["name"], stage["when"], *noise, *(most + size(stage[f"{x}load_bytes"]) for x in ("up", "down")))
+        sizes = ("at most " * (not stage[f"{x}load_is_exact"]) + size(stage[f"{x}load_bytes"]) for x in ("up", "down"))
+        yield row(stage["name"], stage["when"], *noise, *sizes)
     if plan.held_out:
-        yield f"  About {plan.held_out:.0%} of the units are held out. No other stage reads them, so they add no epsilon."
+        yield f"  About {plan.held_out:.0%} of the units are held out. Only the evaluation reads them, at no epsilon."
 
 
 def _errors(plan: Plan, facts: dict[str, Any]) -> Iterator[str]:

@@ -1,10 +1,11 @@
 """The noise and the bytes of a run's stages, from messages of the real form. It reads no client's data.
 
 A stage's size may follow from the results of those before it. So the stages are played twice on made-up sums: one in
-which every cell is in use, which gives the largest messages, and one in which none is.
+which every cell is in use, with uploads of the most cells that a statistic allows, and one in which none is.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from fedsketch.config.preparation import Job
@@ -21,7 +22,8 @@ def _sizes(job: Job, each_cell: float) -> Iterator[tuple[int, int]]:
     replica = Replica(setup, job.task, job.server.replica.device)
     for index, statistic in enumerate(replica.statistics):
         spec = replica.spec_of_stage(index)
-        up, down = setup.plan.for_stage(index).mechanism.message_forms(spec, setup.members)
+        cells = statistic.most_cells(replica.model) if each_cell else spec.cells
+        up, down = setup.plan.for_stage(index).mechanism.message_forms(replace(spec, cells=cells), setup.members)
         result = statistic.finish(replica.model, spec.like.new_full((spec.cells,), each_cell), 1.0)
         replica.apply(replica.result(index, result))
         yield sum(map(size_of, up)), sum(map(size_of, [replica.ask(index).tensors, *down, result]))
@@ -40,6 +42,7 @@ def stages_of(job: Job) -> list[dict[str, Any]]:
             "total_noise_multiplier": mechanism.total_multiplier(members, members),
             "upload_bytes": max(most[0], least[0]),
             "download_bytes": max(most[1], least[1]),
-            "bytes_are_exact": most == least,
+            "upload_is_exact": most[0] == least[0],
+            "download_is_exact": most[1] == least[1],
         }
     return stages
