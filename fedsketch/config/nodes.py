@@ -1,7 +1,7 @@
 """Builds a node's clients from the server's start, as far as the node's own operator allows."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fedsketch.config import planning
 from fedsketch.config.builder import build
@@ -49,7 +49,7 @@ def _require_own_choices(asked: Settings, own: Settings) -> None:
 
 def _require_own_labels(own: Settings, files: dict[str, bytes]) -> None:
     """Without a schema no input is refused, but a row whose label is not among the classes still is."""
-    from fedsketch.tasks.tables.header import Header  # which loads the table library
+    from fedsketch.tasks.tables.header import Header, allows  # which loads the table library
 
     header = schemas.stored(Request(own, files, None), Header, schemas.HEADER)
     if (
@@ -58,6 +58,8 @@ def _require_own_labels(own: Settings, files: dict[str, bytes]) -> None:
         or (header.label, header.classes or []) != (own.label, names_in(own.classes))
     ):
         raise FedsketchError("the server's label or classes differ from those in this node's own settings")
+    if not allows(own, header.inputs):
+        raise FedsketchError("the server asks for a column that this node's own settings leave out")
 
 
 def require_own_schema(asked: Settings, own: Settings, files: dict[str, bytes]) -> None:
@@ -134,7 +136,10 @@ class NodeConfig:
         if own.data_dir and not (own.ledger or trusting):
             raise FedsketchError("a node with a data-dir of its own needs a ledger: make one with fedsketch ledger")
         if self.task:
-            return self.task if isinstance(self.task, Task) else self.task(asked, files)
+            if isinstance(self.task, Task):
+                return self.task
+            task = self.task(asked, files)
+            return replace(task, files={**task.files, **files})  # they may decide which rows are held out
         settings = local_settings(asked, own, trusting).model_copy(update={"ledger": None if trusting else own.ledger})
         if asked.task in WITH_SCHEMA and not trusting:
             require_own_schema(asked, own, files)

@@ -22,11 +22,21 @@ class Header(schemas.Strict):
     categorical: schemas.Names = Field(default_factory=list)  # inputs whose numbers are codes
 
 
+def _matches(name: str, pattern: str) -> bool:
+    return key(name) == key(pattern) or fnmatchcase(key(name), key(pattern))
+
+
+def allows(own: Settings, inputs: list[str]) -> bool:
+    """Whether a node's operator has left none of these columns out, by `ignore` or by naming the `columns`."""
+    listed = not own.columns or set(map(key, inputs)) <= set(map(key, names_in(own.columns)))
+    return listed and not any(_matches(name, pattern) for name in inputs for pattern in names_in(own.ignore))
+
+
 def matching(names: list[str], settings: Settings, setting: str) -> list[str]:
     """The names that the patterns in a setting match. A pattern that matches none is surely a slip."""
     found = set[str]()
     for pattern in names_in(getattr(settings, setting)):
-        own = {name for name in names if key(name) == key(pattern) or fnmatchcase(key(name), key(pattern))}
+        own = {name for name in names if _matches(name, pattern)}
         if not own:
             raise FedsketchError(f"{setting} names {pattern!r}, which matches no column of {', '.join(names[:40])}")
         found |= own
