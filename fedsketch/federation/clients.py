@@ -156,11 +156,12 @@ class Clients:
 
     def _admit(self, round: int) -> None:
         """Refuses a run that another ledger has paid for so far, or whose remaining rounds do not fit."""
+        has_begun = round or self.replica.results
         if not self._accounts:
-            return require_unpaid(self.run, self.held) if round else None
+            return require_unpaid(self.run, self.held) if has_begun else None
         if self._operator.server:
             self.answered = self._accounts.answered(self.run)
-        if round:
+        if has_begun:
             self._accounts.require_same_ledgers(self.run)
         begun = [n for n in range(len(self._plan.stages)) if n in self.replica.results or self.answered.has_stage(n)]
         self.cost = self._accounts.require_room(round, begun)
