@@ -109,6 +109,17 @@ def summarise(
     }
 
 
+def _why_no_metrics(summary: dict[str, Any]) -> str:
+    if not summary["planned_rounds"]:
+        return ""
+    if not any(stage["when"] == HELD_OUT for stage in summary["stages"]):
+        remedy = "" if summary["unit"] == "client" else ", or --holdout"
+        return f" There are no metrics, as the run has no test set and holds no units out: give a test set{remedy}."
+    if summary["held_out"] is None:
+        return " There are no metrics, as the run ended without its evaluation."
+    return " There are no metrics, as the held-out units are too few to be told from the noise."
+
+
 def result(summary: dict[str, Any], metrics: dict[str, float]) -> str:
     dense, up, down = 4 * summary["parameters"], max(summary["upload_bytes"], 1), max(summary["download_bytes"], 1)
     lost = summary["rounds"] - summary["updates"]
@@ -117,4 +128,5 @@ def result(summary: dict[str, Any], metrics: dict[str, float]) -> str:
         f"{f', {lost} of them abandoned or lost,' if lost else ''} in {summary['seconds']:.1f} s. "
         f"In a round each client that took part sent {size(up)} and received {size(down)}; the float32 model, at "
         f"{size(dense)}, is {dense / up:.1f} and {dense / down:.1f} times that."
+        f"{'' if metrics else _why_no_metrics(summary)}"
     )
