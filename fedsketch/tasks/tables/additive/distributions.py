@@ -6,21 +6,26 @@ from dataclasses import dataclass
 import numpy as np
 
 
-def denoised(counts: np.ndarray, deviation: float, threshold: float, prior: np.ndarray) -> np.ndarray:
-    """Keeps the cells that stand `threshold` deviations above zero, and then ever longer runs of the others that do.
+def denoised(counts: np.ndarray, deviation: float, threshold: float) -> np.ndarray:
+    """Keeps the runs of cells whose sum stands `threshold` deviations above zero, and makes all other cells zero.
 
-    A run's count is spread over its cells in proportion to `prior`, which is positive. All other cells are zero.
+    A cell that is clear by itself keeps its count. Of the runs the clearest goes first, and is given its mean.
     """
-    result, left, width = np.zeros(len(counts)), np.arange(len(counts)), 1
-    while width < 2 * len(counts):
-        for shift in (0, width // 2):
-            run = (left + shift) // width
-            sums, sizes, weights = np.bincount(run, counts[left]), np.bincount(run), np.bincount(run, prior[left])
-            kept = (sums > threshold * deviation * np.sqrt(sizes))[run]
-            result[left[kept]] = prior[left[kept]] * sums[run[kept]] / weights[run[kept]]
-            left = left[~kept]
-        width *= 2
-    return result
+    left = counts <= (threshold + 1.5) * deviation
+    result = np.where(left, 0.0, counts)
+    widths = np.unique(np.geomspace(1, len(counts), 2 * len(counts).bit_length()).round().astype(int))
+    starts = np.arange(len(counts))[:, None]
+    ends = np.minimum(starts + widths, len(counts))
+    while True:
+        sums, sizes = (np.concatenate([[0], x.cumsum()]) for x in (counts * left, left))
+        sums, sizes = sums[ends] - sums[starts], sizes[ends] - sizes[starts]
+        scores = np.where(sizes > 0, sums, 0) / np.sqrt(sizes.clip(1))
+        start, width = np.unravel_index(scores.argmax(), scores.shape)
+        if not scores[start, width] > threshold * deviation:
+            return result
+        run = slice(start, ends[start, width])
+        result[run] += left[run] * sums[start, width] / sizes[start, width]
+        left[run] = False
 
 
 def roundest(low: float, high: float) -> float:

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from fedsketch.clipping.batches import Batch
 from fedsketch.problem.statistic import Statistic, Tensors
 from fedsketch.tasks.tables.additive import grid
-from fedsketch.tasks.tables.additive.distributions import denoised
+from fedsketch.tasks.tables.additive.columns import MOST_BUCKETS, Column, Histogram, splits_of
 from fedsketch.tasks.tables.additive.model import Additive, pieces
-from fedsketch.tasks.tables.additive.slots import Column, dealt
+from fedsketch.tasks.tables.additive.slots import dealt
 
-_MOST_SPLITS, _MOST_TEXTS = 1024, 96
-_COUNT, _ROWS, _LABEL = 0.05, 0.05, 0.1  # parts of a unit's squared norm; the columns share the rest
+_MOST_SPLITS = 1024
+# Parts of a unit's squared norm, of which the columns share the rest. A label that is a number needs the most.
+_COUNT, _ROWS, _CLASS, _NUMBER = 0.04, 0.03, 0.04, 0.25
 _LEAST_DEVIATION = 0.2  # without noise, a cell still needs about one unit to count
 
 
@@ -25,8 +26,9 @@ def rows_of_unit(units: Tensor) -> Tensor:
 
 def _weights(model: Additive) -> Tensor:
     """Of each row of a histogram. Their squares add up to 1 - _COUNT."""
-    each = (1 - _COUNT - _ROWS - _LABEL) / model.columns
-    return torch.tensor([*[each] * model.columns, _ROWS, _LABEL], dtype=torch.float64).sqrt()
+    label = _CLASS if model.classes else _NUMBER
+    each = (1 - _COUNT - _ROWS - label) / model.columns
+    return torch.tensor([*[each] * model.columns, _ROWS, label], dtype=torch.float64).sqrt()
 
 
 def _located(model: Additive, batch: Batch, units: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -49,7 +51,7 @@ def _located(model: Additive, batch: Batch, units: Tensor) -> Iterator[tuple[Ten
 def _class_counts(model: Additive, target: Tensor, units: Tensor) -> Tensor:
     counts = torch.zeros(model.classes, dtype=torch.float64, device=units.device)
     if model.classes:
-        counts.index_add_(0, target.clamp(0, model.classes - 1), _LABEL**0.5 / rows_of_unit(units))
+        counts.index_add_(0, target.clamp(0, model.classes - 1), _CLASS**0.5 / rows_of_unit(units))
     return counts
 
 
@@ -62,28 +64,19 @@ def _tally(model: Additive, batch: Batch, units: Tensor) -> Tensor:
 def _read_tally(model: Additive, total: Tensor, deviation: float) -> tuple[Tensor, Tensor]:
     """The number of units and the classes' shares. No class is taken to be rarer than the noise can show."""
     tally = total[len(total) - 1 - model.classes :]
-    counts = (tally[1:] / _LABEL**0.5).clamp(min=max(deviation / _LABEL**0.5, 0.5))
+    counts = (tally[1:] / _CLASS**0.5).clamp(min=max(deviation / _CLASS**0.5, 0.5))
     return (tally[0] / _COUNT**0.5).clamp(min=1), counts / counts.sum()
 
 
-def _splits(counts: np.ndarray, deviation: float) -> tuple[np.ndarray, np.ndarray]:
-    """One column's denoised counts, and the number of parts into which each cell is to be split."""
-    numbers = denoised(counts[: grid.INTERVALS], deviation, 3.7, np.ones(grid.INTERVALS))
-    total = max(numbers.sum(), deviation)
-    bins = np.clip((total / deviation) ** 2 / 16, 16, _MOST_SPLITS / 2)  # as many as the noise allows
-    near = np.convolve(numbers > 0, np.ones(9), "same") > 0  # tails that were too thin to be seen
-    parts = np.where(numbers > 0, 2 ** np.ceil(np.log2((bins * numbers / total).clip(1))), near)
-    parts[grid.ZERO] = 1
-    texts = counts[grid.INTERVALS : grid.MISSING]
-    frequent = (texts > 3 * deviation) & (texts >= np.sort(texts)[-_MOST_TEXTS])
-    kept = np.concatenate([numbers, texts * frequent, counts[grid.MISSING :]])
-    return kept, np.concatenate([parts, frequent * grid.SUB_BUCKETS, [1]])
+def _deviations(model: Additive, deviation: float) -> list[float]:
+    """Of each histogram's counts of units."""
+    return (deviation / _weights(model)).clamp(min=_LEAST_DEVIATION).tolist()
 
 
 class Survey(Statistic):
     """Counts the units and the classes, and every column's values on the public grid."""
 
-    name, share = "columns", 0.08
+    name, share = "columns", 0.14
 
     def cells(self, model: nn.Module) -> int:
         assert isinstance(model, Additive)
@@ -100,12 +93,12 @@ class Survey(Statistic):
         assert isinstance(model, Additive)
         total, weights = total.double().cpu(), _weights(model).numpy()
         histograms = total[: model.counts.numel()].view(model.counts.shape).numpy() / weights[:, None]
-        deviations = np.maximum(deviation / weights, _LEAST_DEVIATION)
-        counts, splits = (np.concatenate(x) for x in zip(*map(_splits, histograms, deviations), strict=True))
+        counts, splits = histograms.flatten(), np.concatenate([*map(splits_of, histograms, _deviations(model, deviation))])
         units, shares = _read_tally(model, total, deviation)
         used = splits.nonzero()[0]
         return {
             "units": units,
+            "deviation": torch.tensor(float(deviation)),
             "class_shares": shares.float(),
             "used": torch.tensor(used, dtype=torch.int32),
             "counts": torch.tensor(counts[used], dtype=torch.float32),
@@ -114,7 +107,7 @@ class Survey(Statistic):
 
     def apply(self, model: nn.Module, result: Tensors) -> None:
         assert isinstance(model, Additive)
-        model.store({name: result[name] for name in ("units", "class_shares")})
+        model.store({name: result[name] for name in ("units", "deviation", "class_shares")})
         for buffer, values in ((model.counts, result["counts"]), (model.splits, result["splits"])):
             buffer.zero_().view(-1)[result["used"].to(buffer.device).long()] = values.to(buffer)
 
@@ -122,7 +115,7 @@ class Survey(Statistic):
 class Refinement(Statistic):
     """Counts again, in parts of the cells that are in use, and deals the model's slots out to the columns."""
 
-    name, share = "quantiles", 0.07
+    name, share = "quantiles", 0.08
 
     def cells(self, model: nn.Module) -> int:
         assert isinstance(model, Additive)
@@ -130,7 +123,7 @@ class Refinement(Statistic):
 
     def most_cells(self, model: nn.Module) -> int:
         assert isinstance(model, Additive)
-        each = _MOST_SPLITS + grid.INTERVALS + _MOST_TEXTS * grid.SUB_BUCKETS + 1
+        each = _MOST_SPLITS + grid.INTERVALS + MOST_BUCKETS * grid.SUB_BUCKETS + 1
         return len(model.splits) * each + 1 + model.classes
 
     def _parts(self, model: Additive) -> Tensor:
@@ -150,13 +143,9 @@ class Refinement(Statistic):
     def finish(self, model: nn.Module, total: Tensor, deviation: float) -> Tensors:
         assert isinstance(model, Additive)
         total, splits = total.double().cpu(), self._parts(model).view(model.splits.shape).cpu().numpy()
-        fine = np.split(total.numpy(), splits.sum(1).cumsum())[:-1]
-        columns = [
-            Column.read(coarse, parts, counts / weight, max(deviation / weight, _LEAST_DEVIATION))
-            for coarse, parts, counts, weight in zip(
-                model.counts.double().cpu().numpy(), splits, fine, _weights(model).tolist(), strict=True
-            )
-        ]
+        counts = map(np.divide, np.split(total.numpy(), splits.sum(1).cumsum()), _weights(model).tolist())
+        coarse = map(Histogram, model.counts.double().cpu().numpy(), _deviations(model, float(model.deviation)))
+        columns = list(map(Column.read, coarse, map(Histogram, counts, _deviations(model, deviation)), splits))
         units, shares = _read_tally(model, total, deviation)
         means = {"class_shares": (shares.float() + model.class_shares.cpu()) / 2}
         return dealt(columns, model.slots, (float(units) + float(model.units)) / 2) | means

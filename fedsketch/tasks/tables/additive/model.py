@@ -30,6 +30,7 @@ class Additive(nn.Module):
 
     # From the first histogram. It has a row for each column, then one for the rows of a unit and one for the label.
     units: Tensor
+    deviation: Tensor
     class_shares: Tensor
     counts: Tensor
     splits: Tensor
@@ -85,7 +86,7 @@ class Additive(nn.Module):
             "basis_scale": torch.full((slots,), 1 / UNIT),
             "offset": torch.zeros(outputs),
         }
-        ones = ("units", "radius", "mean_rows", "most_rows", "label_scale", "loss_scale")
+        ones = ("units", "deviation", "radius", "mean_rows", "most_rows", "label_scale", "loss_scale")
         for name, value in (buffers | {name: torch.ones(()) for name in ones}).items():
             self.register_buffer(name, value)
 

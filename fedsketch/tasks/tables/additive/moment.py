@@ -8,7 +8,7 @@ from fedsketch.problem.statistic import Statistic, Tensors
 from fedsketch.tasks.tables.additive.histograms import rows_of_unit
 from fedsketch.tasks.tables.additive.model import UNIT, Additive, pieces
 
-K = dict(a=2.0, b=30.0, c=0.0, clip=0.8, cap=8.0, step=0.75, rclip=1.5, rowp=1.0)
+K = dict(a=2.0, b=15.0, c=0.0, clip=0.8, cap=12.0, step=0.75, rclip=1.5, rowp=1.0)
 
 
 def _live(model: Additive) -> int:
@@ -25,7 +25,7 @@ def _triangle(size: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
 class SecondMoment(Statistic):
     """Sums the outer products of the rows' slots, each clipped to the usual norm."""
 
-    name, share = "correlations", 0.12
+    name, share = "correlations", 0.10
 
     def cells(self, model: nn.Module) -> int:
         assert isinstance(model, Additive)

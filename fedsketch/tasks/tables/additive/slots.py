@@ -1,6 +1,5 @@
 """Deals the model's slots out to the columns, from their histograms. All of this is post-processing."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -8,55 +7,11 @@ import torch
 
 from fedsketch.problem.statistic import Tensors
 from fedsketch.tasks.tables.additive import grid
-from fedsketch.tasks.tables.additive.distributions import Distribution, denoised
+from fedsketch.tasks.tables.additive.columns import Column
+from fedsketch.tasks.tables.additive.distributions import Distribution
 from fedsketch.tasks.tables.additive.model import QUANTILES
 
-K = dict(ramps=1.0, rs=1.0, rp=0.5, radius=1.1)
-
-
-@dataclass(frozen=True)
-class Column:
-    """What the two histograms say about one column. Counts are of units, and have noise of about `deviation`."""
-
-    numbers: Distribution
-    categories: dict[int, float]  # by code
-    missing: float
-    deviation: float
-
-    @classmethod
-    def read(cls, coarse: np.ndarray, splits: np.ndarray, fine: np.ndarray, deviation: float) -> "Column":
-        cell = np.repeat(np.arange(grid.CELLS), splits)
-        part = np.arange(len(cell)) - (splits.cumsum() - splits)[cell]
-        is_number, is_text = cell < grid.INTERVALS, (cell >= grid.INTERVALS) & (cell < grid.MISSING)
-
-        at, edges = cell[is_number], grid.EDGES.numpy()
-        widths, expected = np.diff(edges)[at] / splits[at], coarse[at] / splits[at]
-        lows = edges[at] + part[is_number] * widths
-        counts = denoised(fine[is_number], deviation, 3.2, expected + 1e-9)
-        if not counts.any() and expected.sum() > 6 * deviation:
-            counts = expected
-        kept = counts > 0.01 * deviation
-        numbers = Distribution(lows[kept], (lows + widths)[kept], counts[kept])
-
-        # A category cannot have more units than its bucket, and one that fills it has been counted twice.
-        codes = (cell[is_text] - grid.INTERVALS) * grid.SUB_BUCKETS + part[is_text]
-        counts, bucket = fine[is_text], coarse[cell[is_text]]
-        alone = np.abs(counts - bucket) < 2.5 * deviation
-        kept = counts > np.where(alone, 3.3, 4.2) * deviation
-        counts = np.where(alone, (counts + bucket) / 2, counts)
-        categories = dict(zip(codes[kept].tolist(), counts[kept].tolist(), strict=True))
-
-        missing = float(fine[cell == grid.MISSING].sum() + coarse[grid.MISSING]) / 2
-        return cls(numbers, categories, missing if missing > 2 * deviation else 0.0, deviation)
-
-    def kind_shares(self, units: float) -> np.ndarray:
-        """Of numbers, texts and missing values. What no cell accounts for is rare texts, or else the numbers' tails."""
-        numbers, texts = self.numbers.total, sum(self.categories.values())
-        if texts or not numbers:
-            rest = units - numbers - texts - self.missing
-            texts += rest * (rest > 4 * self.deviation)
-        counts = np.array([numbers, texts, self.missing])
-        return counts / max(counts.sum(), 1e-9)
+K = dict(ramps=1.0, rs=1.0, rp=0.25, radius=1.1)
 
 
 class _Slot(NamedTuple):
@@ -77,7 +32,7 @@ def _slots_of(index: int, column: Column, units: float, most_ramps: int) -> list
         return []  # a constant
     shares |= {grid.IS_MISSING: missing, grid.IS_NUMBER: numbers * bool(shares)}
     slots = [_Slot(index, code, 0, 0, p, 1, p * (1 - p), p) for code, p in shares.items() if 0 < p < 1]
-    if numbers:
+    if column.numbers.total:
         signal = min(column.numbers.total / column.deviation, column.numbers.total / 10)
         knots = column.numbers.knots(int(np.clip(K["ramps"] * signal**0.5, 2, most_ramps)))
         lows, highs, weights = knots[:-1].astype(float), knots[1:].astype(float), column.numbers.counts
