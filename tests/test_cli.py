@@ -16,6 +16,7 @@ from torch import nn
 from fedsketch import cli, methods
 from fedsketch.cli import main
 from fedsketch.federation import wire
+from fedsketch.methods.error_feedback import ErrorFeedback
 from fedsketch.settings import Settings, choices, flag_name, parse, read_file
 from fedsketch.tasks import load_task, models
 from tests.clinics import write_table
@@ -158,7 +159,7 @@ def test_the_flag_offers_every_method():
     modules = [importlib.import_module(x.name) for x in pkgutil.iter_modules(methods.__path__, "fedsketch.methods.")]
     classes = {kind for module in modules for _, kind in inspect.getmembers(module, inspect.isclass)}
     written = {kind for kind in classes if issubclass(kind, methods.Method) and not inspect.isabstract(kind)}
-    assert {METHODS[name] for name in choices("method")} == written - {methods.Method}
+    assert {METHODS[name] for name in choices("method")} == written - {methods.Method, ErrorFeedback}
 
 
 def test_a_flag_replaces_the_files_choice_of_noise():
@@ -227,7 +228,7 @@ def test_a_flag_replaces_the_files_choice_of_noise():
         ("--batch-size 5000", "1437 training examples"),
         ("--clients 5000", "1437 training examples"),
         ("--compression 1e6", "too high"),
-        ("--method none --compression 8", "does not compress"),
+        ("--method none --compression 8", "compression has no effect on method none"),
         ("--partition classes --clients 2", "from 5 to 10"),
         ("--device cuda:99", "not available"),
         ("--config absent.toml", "absent.toml"),

@@ -12,9 +12,9 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from fedsketch import FedsketchError, train
+from fedsketch.config import preparation
 from fedsketch.federation import checkpoints
 from fedsketch.privacy import accounting
-from fedsketch.reports import summary as summaries
 from fedsketch.reports.statement import rounded_up
 from fedsketch.settings import parse
 from tests.wiring import federation_on, node_for, toy_task
@@ -103,7 +103,7 @@ def test_the_summary_names_no_path_and_nothing_of_a_secret_cohort_or_the_number_
     assert "examples" not in one["settings"] and str(tmp_path) not in json.dumps(one)
     assert (one["settings"]["clients_per_round"], other["settings"]["seed"]) == (2, 1) and one["settings"]["lr"] > 0
     paths = dict.fromkeys(["data-dir", "test-data", "schema", "ledger", "out"], "/home/ward")
-    assert "ward" not in json.dumps(summaries._published(parse(paths)))
+    assert "ward" not in json.dumps(preparation._outline(parse(paths), "local").settings)
 
 
 @pytest.mark.parametrize("values", [{"batch_size": 9}, {"unit": "client", "clients_per_round": 3}], ids=str)

@@ -68,5 +68,5 @@ def test_auto_holds_the_real_sketch_error_near_its_share_of_the_noise():
 def test_an_empty_public_cohort_does_not_steer():
     values = {"unit": "client", "noise": "worker", "cohorts": "sampled", "clients_per_round": 1, "rounds": 6}
     server, clients = federation(clients=6, compression="auto", **values)
-    assert not all(map(server.setup.plan.cohort, range(6)))
+    assert not all(map(server.setup.plan.cohorts.members, range(6)))
     assert len(play(server, LocalLink([clients]))) == server.replica.applied == 6

@@ -18,14 +18,13 @@ from fedsketch import FedsketchError
 from fedsketch.config.preparation import prepare
 from fedsketch.engines import local
 from fedsketch.engines.driver import drive
-from fedsketch.engines.node import Node
 from fedsketch.federation import checkpoints, wire
 from fedsketch.federation.hub import Done, Hub
 from fedsketch.federation.server import Server
 from fedsketch.federation.wire import Kind
 from fedsketch.privacy import accounting
 from fedsketch.settings import parse
-from tests.wiring import federation_on, toy_task
+from tests.wiring import federation_on, node_for, toy_task
 
 RUN = {"rounds": 12, "batch-size": 15, "compression": 2, "noise-multiplier": 2, "device": "cpu"}
 REPEATABLE = RUN | {"repeatable-noise": True}
@@ -35,7 +34,7 @@ class Network:
     """Three nodes. Letters to those in `stalled` wait, and those in `offline` are not listed."""
 
     def __init__(self):
-        self.members = {id: Node(id, 3, parse({}), toy_task()) for id in range(3)}
+        self.members = {id: node_for(id, 3, {}, toy_task()) for id in range(3)}
         self.stalled, self.offline, self.waiting, self.kinds = set(), set(), {}, {}
 
     def nodes(self):
@@ -72,9 +71,9 @@ class FakeClock:
 @pytest.fixture
 def running(monkeypatch):
     monkeypatch.setattr("fedsketch.federation.hub.time", FakeClock())
-    server, _ = federation_on(toy_task(), **RUN | {"timeout": 1, "compression": 4})
+    server, _ = federation_on(toy_task(), **RUN | {"compression": 4})
     network = Network()
-    hub = Hub(server, network)
+    hub = Hub(server, network, timeout=1)
 
     def rounds(count):
         outcomes = [hub.wait_for_quorum() or hub.play_round() for _ in range(count)]
@@ -105,7 +104,7 @@ def test_a_node_that_returns_with_nothing_is_given_the_model(running):
     server, network, rounds = running
     network.offline = {2}
     rounds(1)
-    network.offline, network.members[2] = set(), Node(2, 3, parse({}), toy_task())
+    network.offline, network.members[2] = set(), node_for(2, 3, {}, toy_task())
     assert rounds(1) == [None]
     assert network.kinds[2][-1] == [Kind.START, Kind.ASK]
     assert server.dropped == {"repaired": 1}
@@ -113,7 +112,7 @@ def test_a_node_that_returns_with_nothing_is_given_the_model(running):
 
 def test_a_replacement_takes_over_only_when_the_first_node_is_gone(running):
     server, network, rounds = running
-    network.members[7] = Node(0, 3, parse({}), toy_task())
+    network.members[7] = node_for(0, 3, {}, toy_task())
     rounds(2)
     assert network.kinds[7] == [[Kind.START]]
     network.offline = {0, 1}
@@ -144,7 +143,7 @@ def test_nodes_that_refuse_end_the_wait_at_once_with_their_reason(tmp_path):
 
     network = Network()
     for id in (0, 1):
-        network.members[id] = Node(id, 3, parse({}), refuse)
+        network.members[id] = node_for(id, 3, {}, refuse)
     with pytest.raises(FedsketchError, match=r"a node says: not  \[2Jtoday"):
         drive(prepare(parse({**RUN, "out": tmp_path / "out"}), "local", toy_task()), network)
     assert not list(tmp_path.iterdir())

@@ -12,12 +12,11 @@ from fedsketch import FedsketchError
 from fedsketch.config.preparation import prepare
 from fedsketch.engines import local
 from fedsketch.engines.driver import drive
-from fedsketch.engines.node import Node
 from fedsketch.federation import checkpoints, notes, wire
 from fedsketch.privacy.ledger import Ledger, LedgerTerms
 from fedsketch.settings import parse
 from tests.clinics import steps_paid
-from tests.wiring import Recording, toy_task
+from tests.wiring import Recording, node_for, toy_task
 
 RUN = {"rounds": 6, "compression": 2, "noise": "worker", "noise-multiplier": 9, "quorum": 1}
 COHORTS = {"unit": "client", "clients-per-round": 1, "cohorts": "cyclic"}
@@ -37,7 +36,7 @@ class Remote:
     """A node as Flower runs it: built anew for each letter, from the state that the last one left."""
 
     def __init__(self, index, task, ledger):
-        self._build, self._kept = lambda: Node(index, 3, parse({"ledger": ledger}), task), None
+        self._build, self._kept = lambda: node_for(index, 3, {"ledger": ledger}, task), None
 
     def handle(self, data):
         node = self._build()

@@ -13,14 +13,13 @@ from fedsketch import FedsketchError, kernels
 from fedsketch.engines import local
 from fedsketch.federation import wire
 from fedsketch.federation.clients import Clients
-from fedsketch.federation.replica import learning_rate
-from fedsketch.methods import METHODS, Options
+from fedsketch.methods.base import Options, bind
 from fedsketch.settings import parse
 from fedsketch.sketch.factored import FactoredSketch
 from fedsketch.sketch.quantising import dequantise, quantise
 from fedsketch.tasks import load_task
 from tests.oracle import matrix_of
-from tests.wiring import ask, federation, federation_on, replies, roomy, step, toy_task, train, transcript
+from tests.wiring import METHODS, ask, federation, federation_on, replies, roomy, step, toy_task, train, transcript
 
 
 @pytest.mark.parametrize(
@@ -69,11 +68,12 @@ def test_without_privacy_or_compression_a_run_is_torchs_sgd():
 
 @pytest.mark.parametrize(("schedule", "rates"), [("linear", [2, 1.5, 1, 0.5]), ("constant", [2, 2, 2, 2])])
 def test_schedules(schedule, rates):
-    assert [learning_rate(parse({"lr": 2, "rounds": 4, "lr-schedule": schedule}), t) for t in range(4)] == rates
+    server, _ = federation_on(toy_task(), method="none", privacy=False, lr=2, rounds=4, lr_schedule=schedule)
+    assert [server.setup.learning_rate(t) for t in range(4)] == rates
 
 
 def test_fresh_follows_its_dense_arithmetic_with_a_new_hash_each_round():
-    method = METHODS["fresh"](nn.Linear(20, 12, bias=False), Options(compression=3, momentum=0.9, clipped=True))
+    method = bind(METHODS["fresh"](), nn.Linear(20, 12, bias=False), Options(compression=3, momentum=0.9, clipped=True))
     state, velocity, matrices = {}, 0, []
     for round in range(3):
         matrices.append(matrix_of(lambda x, round=round: method.sketch(x, round), {"weight": (12, 20)}))
@@ -88,7 +88,7 @@ def test_fresh_follows_its_dense_arithmetic_with_a_new_hash_each_round():
 @pytest.mark.parametrize(("clipped", "feedback"), [(True, True), (False, True), (True, False)])
 def test_fetchsgd_follows_its_dense_arithmetic(clipped, feedback):
     options = Options(rows=3, top_k=6, momentum=0.9, clipped=clipped, error_feedback=feedback)
-    method = METHODS["fetchsgd"](nn.Linear(20, 12, bias=False), options)
+    method = bind(METHODS["fetchsgd"](), nn.Linear(20, 12, bias=False), options)
     factored = FactoredSketch(method.layout, method.hash_seed(0))
     matrix = matrix_of(factored.sketch if clipped else lambda x: method.sketch(x, 0), {"weight": (12, 20)})
     inverse = (matrix.sign() / matrix.abs().max()).view(240, 3, -1)

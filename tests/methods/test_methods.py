@@ -12,10 +12,10 @@ from torch import nn
 from fedsketch.engines.local import LocalLink
 from fedsketch.federation import wire
 from fedsketch.federation.hub import Hub
-from fedsketch.methods import METHODS, Options
+from fedsketch.methods.base import Options, bind
 from fedsketch.sketch.factored import FactoredSketch
 from tests.oracle import matrix_of
-from tests.wiring import ask, federation_on, toy_task
+from tests.wiring import METHODS, ask, federation_on, toy_task
 
 TASK, ROUNDS, LR, K = toy_task(), 5, 0.3, 6
 SHAPES = {name: p.shape for name, p in TASK.build_model().named_parameters()}
@@ -199,7 +199,7 @@ def test_fetchsgd_applies_unsketched_parameters_exactly_and_sketches_the_rest(de
 
 
 def test_signum_has_no_drift_where_the_votes_are_zero_or_tied():
-    method = METHODS["signum"](nn.Linear(100, 50), Options())
+    method = bind(METHODS["signum"](), nn.Linear(100, 50), Options())
     steps = [method.direction(method.select({"signs": torch.zeros(5050)}, t), t, {}) for t in range(100)]
     assert torch.stack(steps).abs().eq(1).all()
     assert abs(sum(steps).mean()) < 0.7
@@ -207,7 +207,7 @@ def test_signum_has_no_drift_where_the_votes_are_zero_or_tied():
 
 
 def test_random_k_gives_every_coordinate_the_same_chance():
-    method = METHODS["random-k"](nn.Linear(11, 5), Options(top_k=15))
+    method = bind(METHODS["random-k"](), nn.Linear(11, 5), Options(top_k=15))
     draws = [method.chosen(round, "cpu") for round in range(2000)]
     assert all(len(draw.unique()) == 15 for draw in draws)
     assert torch.cat(draws).bincount().tolist() == pytest.approx([500] * 60, abs=90)

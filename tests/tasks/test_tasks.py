@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedsketch import FedsketchError
+from fedsketch.queries import gradients
 from fedsketch.settings import parse
 from fedsketch.tasks import download, fashion_mnist, load_task
 from fedsketch.tasks.partitions import partition
@@ -48,11 +49,16 @@ def test_dirichlet_shares_have_the_dirichlets_variance(alpha):
 
 
 @pytest.mark.parametrize("redraw", [True, False])
-def test_a_redrawn_partition_changes_with_the_epoch_and_at_no_other_time(redraw):
+def test_a_redrawn_partition_changes_with_the_epoch_and_at_no_other_time(redraw, monkeypatch):
     values = {"partition": "classes", "batch-size": 720, "rounds": 6, "clients": 5, "redraw-partition": redraw}
     server, clients = federation(privacy=False, **values)
-    seen, gradient = [], clients.replica.gradient
-    clients.replica.gradient = lambda loss, batches: seen.append(set(batches[0][1].tolist())) or gradient(loss, batches)
+    seen, gradient = [], gradients.summed_gradient
+
+    def watched(model, loss, batches, microbatch):
+        seen.append(set(batches[0][1].tolist()))
+        return gradient(model, loss, batches, microbatch)
+
+    monkeypatch.setattr(gradients, "summed_gradient", watched)
     train(server, clients)
     rounds = [seen[5 * round : 5 * round + 5] for round in range(6)]
     assert [rounds[t] != rounds[t - 1] for t in range(1, 6)] == [False, redraw, False, redraw, False]
