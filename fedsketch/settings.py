@@ -43,6 +43,7 @@ _ALWAYS_STORED = {
     "eval-every",
 }
 OWN_FILES = ("csv", "images", "text")  # the tasks that read users' files
+OF_COLUMNS = ("classes", "columns", "ignore", "categorical")  # they say what a written schema would
 OF_TEXT = ("shakespeare", "text")  # the tasks whose examples are windows
 BUILT_IN = {  # the classes that these names stand for; any other is named as package.module:Class
     "method": {
@@ -178,7 +179,7 @@ class Settings(pydantic.BaseModel):
             if not value.strip():
                 raise ValueError("input should be a path")
             return Path(value).expanduser()
-        if name in ("classes", "columns", "ignore", "categorical") and value is not None:
+        if name in OF_COLUMNS and value is not None:
             return _listed(value)
         if name == "unsketched" and value is not None:
             patterns = value.split(",") if isinstance(value, str) else value

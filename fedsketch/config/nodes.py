@@ -14,7 +14,7 @@ from fedsketch.federation.worker import Operator
 from fedsketch.privacy.redaction import redact_errors
 from fedsketch.privacy.secure_sum.signed import Keyring
 from fedsketch.problem.task import Task
-from fedsketch.settings import BUILT_IN, Settings, flag_name, names_in
+from fedsketch.settings import BUILT_IN, OF_COLUMNS, Settings, flag_name, names_in
 from fedsketch.tasks import schemas
 from fedsketch.tasks.registry import WITH_SCHEMA, load_task, without_clients
 from fedsketch.tasks.request import Request
@@ -68,9 +68,8 @@ def require_own_schema(asked: Settings, own: Settings, files: dict[str, bytes]) 
         return _require_own_labels(own, files)
     if own.schema_file is None:
         raise FedsketchError(f"a node with task {asked.task} must name the schema that its operator accepts")
-    chosen = {
-        name: getattr(own, name) for name in ("schema_file", "label", "client_column", "person_column", "encoding")
-    }
+    names = ("schema_file", "label", "client_column", "person_column", "encoding", *OF_COLUMNS)
+    chosen = {name: getattr(own, name) for name in names}
     with redact_errors("reading the node's schema"):
         if own.schema_file.suffix.lower() != ".toml":
             schemas.require_apart(own.schema_file, own.data_dir)

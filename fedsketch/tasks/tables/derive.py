@@ -11,9 +11,11 @@ import numpy as np
 import pyarrow.compute as pc
 
 from fedsketch.errors import FedsketchError
+from fedsketch.settings import Settings, names_in
 from fedsketch.tasks.folders import key
 from fedsketch.tasks.tables.blocks import Block, Doubts, Sheet
 from fedsketch.tasks.tables.cells import MISSING, Cells, category
+from fedsketch.tasks.tables.header import matching
 from fedsketch.tasks.tables.numbers import Numbers
 from fedsketch.tasks.tables.totals import TOTALS, rows_that_begin_with
 
@@ -21,11 +23,11 @@ _MOST_CATEGORIES = 100
 _MOST_NUMBERED_CLASSES = 20
 _FEWEST_IDS = 50  # fewer whole numbers may all differ by chance
 _UNITS = "%$€£¥ \u00a0"
-_ADVICE = "remove the column from this file, or write a schema"
+_ADVICE = "leave the column out with --ignore, or write a schema"
 
 
-def derive(path: Path, sheets: Sequence[Sheet], label: str, *others: str | None) -> dict[str, Any]:
-    """The values of a `Schema`. Every named column is used, except the `others`, which name clients and people."""
+def derive(path: Path, sheets: Sequence[Sheet], label: str, settings: Settings) -> dict[str, Any]:
+    """The values of a `Schema`. Every named column is used, except those that the settings leave out."""
     tables = [blocks for sheet in sheets if (blocks := list(sheet.blocks()))]
     if not tables:
         raise FedsketchError(f"{path} holds no rows")
@@ -33,12 +35,40 @@ def derive(path: Path, sheets: Sequence[Sheet], label: str, *others: str | None)
         _refuse_totals(blocks, label)
     decimal = _decimal([block for blocks in tables for block in blocks])
     readers = [(Numbers(blocks[0].sheet, decimal, Doubts()), blocks) for blocks in tables]
-    columns = {}
-    for name in tables[0][0].sheet.header:
-        if name and key(name) not in {key(other or "") for other in others}:
-            parts = [(numbers, block, block.cells(name)) for numbers, blocks in readers for block in blocks]
-            columns[name] = _described(f"column {name!r} of {path}", name, parts, key(name) == key(label))
+    header = [name for name in tables[0][0].sheet.header if name]
+    codes, columns = matching(header, settings, "categorical"), dict[str, Any]()
+    for name in _used(header, label, settings):
+        parts = [(numbers, block, block.cells(name)) for numbers, blocks in readers for block in blocks]
+        where, is_label = f"column {name!r} of {path}", key(name) == key(label)
+        if is_label and settings.classes:
+            columns[name] = {"categories": names_in(settings.classes)}
+        elif name in codes and not is_label:
+            columns[name] = _codes(where, [cells for *_, cells in parts])
+        else:
+            columns[name] = _described(where, name, parts, is_label)
     return {"label": label, "decimal": decimal, "columns": columns}
+
+
+def _used(header: list[str], label: str, settings: Settings) -> list[str]:
+    """The label and the inputs. Columns that name clients and people are neither."""
+    wanted = matching(header, settings, "columns") or header
+    ignored = matching(header, settings, "ignore")
+    ids = {key(name) for name in (settings.client_column, settings.person_column) if name}
+    return [x for x in header if key(x) not in ids and (key(x) == key(label) or (x in wanted and x not in ignored))]
+
+
+def _codes(where: str, parts: list[Cells]) -> dict[str, Any]:
+    """The commonest values of a column that is declared categorical. Any other counts as missing."""
+    counts, names = Counter[str](), dict[str, str]()
+    for cells in parts:
+        for text, count in zip(cells.texts.to_pylist(), np.bincount(cells.codes).tolist(), strict=True):
+            if text.lower() not in MISSING:
+                counts[category(text)] += count
+                names.setdefault(category(text), text)
+    if not counts:
+        raise FedsketchError(f"{where} is empty: {_ADVICE}")
+    commonest = sorted(code for code, _ in counts.most_common(_MOST_CATEGORIES))
+    return {"categories": [names[code] for code in commonest], "others": True}
 
 
 def _numbers(cells: Cells) -> np.ndarray:
@@ -90,7 +120,7 @@ def _described(where: str, name: str, parts: list[tuple[Numbers, Block, Cells]],
     if len(names) > min(_MOST_CATEGORIES, max(10, present // 2)):
         raise FedsketchError(
             f"{where} holds neither plain numbers nor a few categories, "
-            f"but {len(names)} values such as {next(iter(texts))!r}: {_ADVICE}"
+            f"but {len(names)} values such as {next(iter(texts))!r}: name it in --categorical, {_ADVICE}"
         )
     for merged, count in Counter(map(category, set(map(key, texts)))).items():
         if count > 1:

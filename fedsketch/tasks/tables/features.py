@@ -1,6 +1,7 @@
 """Turns rows into a model's inputs and labels, as a schema says."""
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -10,10 +11,10 @@ from fedsketch.tasks.tables.blocks import Block, Doubts, Sheet, joined, require_
 from fedsketch.tasks.tables.categories import Categories
 from fedsketch.tasks.tables.cells import category
 from fedsketch.tasks.tables.numbers import Numbers
-from fedsketch.tasks.tables.schema import Column, Schema
+from fedsketch.tasks.tables.schema import FAR, Column, Schema
 from fedsketch.tasks.tables.totals import AVERAGES, TOTALS, rows_that_begin_with
 
-_FAR = 20  # scaled units: as many deviations from the mean, or 4.5 times a range's length beyond its end
+_MANY_GAPS = 10  # empty cells in one column of a file, from which it matters what they stand for
 _LARGEST_INPUT = float(np.finfo(np.float32).max)
 
 
@@ -59,10 +60,11 @@ class _Encoder:
         for name in self._features:
             sheet.column(name)
         self._sheet, self._doubts, self._first_line = sheet, Doubts(), 0
+        self._gaps = Counter[str]()  # by column: the empty cells that became the middle of a range
         self._numbers, self._empty = Numbers(sheet, self._schema.decimal, self._doubts), dict.fromkeys(self._features)
 
     def inputs(self, block: Block) -> np.ndarray:
-        """A scaled number, or a 1 at the category. A missing value is all zeros."""
+        """A scaled number, or a 1 at the category. A missing value is all zeros, unless the schema gives one."""
         inputs, start = np.zeros((self.width, len(block)), np.float32), 0  # a column at a time is faster
         self._first_line = self._first_line or block.lines[0]
         for name, column in self._features.items():
@@ -71,8 +73,7 @@ class _Encoder:
                 rows = np.flatnonzero(places >= 0)
                 inputs[start + places[rows], rows] = 1
             else:
-                values = self._scaled(block, name, column)
-                inputs[start] = np.where(np.isnan(values), 0, values)
+                inputs[start] = self._filled(self._scaled(block, name, column), name, column)
             start += column.width
         return inputs.T
 
@@ -90,6 +91,19 @@ class _Encoder:
         for name in self._empty if self._first_line else ():
             problem = self._sheet.error(self._first_line, f"column {name!r} has no value in any row")
             warnings.warn(str(problem), stacklevel=1)
+        for name, count in self._gaps.items():
+            if count >= _MANY_GAPS and name not in self._empty:
+                warnings.warn(
+                    f"{self._sheet.name}: {count} missing cells in column {name!r} count as the middle of its range, "
+                    f"{self._features[name].scale[0]:g}: give the column a usual value as `missing` in the schema",
+                    stacklevel=1,
+                )
+
+    def _filled(self, values: np.ndarray, name: str, column: Column) -> np.ndarray:
+        gaps, (centre, unit) = np.isnan(values), column.scale
+        if column.range and column.missing is None:
+            self._gaps[name] += int(gaps.sum())
+        return np.where(gaps, 0 if column.missing is None else (column.missing - centre) / unit, values)
 
     def _places(self, block: Block, name: str) -> np.ndarray:
         cells, categories = block.cells(name), self._categories[name]
@@ -97,7 +111,7 @@ class _Encoder:
         missing = cells.missing(places < 0)
         if not missing.all():
             self._empty.pop(name, None)
-        if (unknown := (places < 0) & ~missing).any():
+        if not self._features[name].others and (unknown := (places < 0) & ~missing).any():
             problem = f"is not among the schema's {categories.names}"
             self._doubts.add(block, name, cells, unknown, problem, "cells count as missing")
         return places[cells.codes]
@@ -109,7 +123,7 @@ class _Encoder:
             self._empty.pop(name, None)
         if (too_large := abs(values) > _LARGEST_INPUT).any():
             raise block.error(int(too_large.argmax()), f"the value in column {name!r} is too large for its scale")
-        if (far := abs(values) > _FAR).any():
+        if (far := abs(values) > FAR).any():
             chosen = np.bincount(cells.codes, far) > 0
             scale = f"range {list(column.range)}" if column.range else f"mean {centre:g} and deviation {unit:g}"
             self._doubts.add(

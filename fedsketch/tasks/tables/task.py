@@ -11,7 +11,7 @@ from fedsketch.errors import FedsketchError
 from fedsketch.problem.objective import Objective
 from fedsketch.problem.recipe import Recipe
 from fedsketch.problem.task import Task
-from fedsketch.settings import flag_name
+from fedsketch.settings import OF_COLUMNS, flag_name
 from fedsketch.tasks import networks, schemas
 from fedsketch.tasks.classification import cross_entropy, score
 from fedsketch.tasks.folders import by_name, data_files, key
@@ -60,16 +60,15 @@ def load(request: Request) -> Task:
 
 def _schema(request: Request, public: dict[Path, list[Sheet]]) -> Schema:
     settings = request.settings
-    if idle := [name for name in ("classes", "columns", "ignore", "categorical") if getattr(settings, name)]:
-        raise FedsketchError(
-            f"{flag_name(idle[0])} goes only with --model {without_schema.MODEL}: the schema says that"
-        )
+    is_written = settings.schema_file and settings.schema_file.suffix.lower() == ".toml"
+    if is_written and (idle := [name for name in OF_COLUMNS if getattr(settings, name)]):
+        raise FedsketchError(f"{flag_name(idle[0])} does not go with a written schema: say that in the schema")
 
     def derived(path: Path) -> dict[str, Any]:
         if not settings.label:
             raise FedsketchError("task csv needs --label, the column to predict")
         public[path] = [sheet.in_memory() for sheet in read_sheets(path, [settings.label], settings.encoding)]
-        return derive(path, public[path], settings.label, settings.client_column, settings.person_column)
+        return derive(path, public[path], settings.label, settings)
 
     return schemas.resolve(request, Schema, derived)
 
