@@ -101,6 +101,7 @@ class Settings(pydantic.BaseModel):
         None, description="times fewer bytes than the float32 model, or auto"
     )
     sketch_error: float | None = Field(None, gt=0, description="for auto: the sketch's variance over the noise's")
+    least_bytes: int | None = Field(None, ge=0, description="for auto: it compresses no message below this size")
     rows: int | None = Field(None, ge=1, description="independent hashes that share the table")
     top_k: int | None = Field(None, ge=1, description="coordinates in a sparse update")
     top_h: int | None = Field(None, ge=0, description="for tophcs: values that a client sends exactly")
@@ -215,7 +216,7 @@ class Settings(pydantic.BaseModel):
         if not self.privacy and (self.epsilon is not None or self.noise_multiplier is not None):
             raise ValueError("privacy is off, so epsilon and noise-multiplier would have no effect")
         needs = {
-            "compression auto": (self.compression == "auto", ["sketch_error"]),
+            "compression auto": (self.compression == "auto", ["sketch_error", "least_bytes"]),
             "noise shared": (self.noise == "shared", ["colluders", "secure_sum"]),
             "unit client": (self.unit == "client", ["clients_per_round", "cohorts", "local_batch_size", "local_lr"]),
             "cohorts cyclic": (self.cohorts == "cyclic", ["bands"]),
@@ -314,10 +315,12 @@ def parse(values: Mapping[str, Any], overrides: Mapping[str, Any] | None = None)
 
 
 def with_first_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's stored settings, with the choices that release 0.1.0 made without storing them. Later runs store both."""
+    """A run's stored settings, with the choices that release 0.1.0 made without storing them. Later runs store them."""
     values = dict(stored)
     if values.get("task") in OF_TEXT:
         values.setdefault("windows", "fixed")
+    if values.get("compression") == "auto":
+        values.setdefault("least-bytes", 0)
     has_cohorts = values.get("unit") == "client" and values.get("clients-per-round") != values.get("clients")
     if has_cohorts and values.get("privacy") and values.get("noise") in ("worker", "shared"):
         values.setdefault("cohorts", "sampled")

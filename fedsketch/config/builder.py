@@ -107,5 +107,5 @@ def _controllers(settings: Settings, replica: Replica) -> list[Controller]:
     if settings.clip_quantile:
         controllers.append(AdaptiveClipping(replica, settings.clip_quantile))
     if settings.sketch_error:
-        controllers.append(AutoCompression(replica, settings.sketch_error))
+        controllers.append(AutoCompression(replica, settings.sketch_error, settings.least_bytes or 0))
     return controllers

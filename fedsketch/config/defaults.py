@@ -1,10 +1,10 @@
 """Defaults that depend on the task, the model, the method and the noise."""
 
 import math
-from dataclasses import dataclass
 
 from fedsketch.config.planning import cycle_of, expected_members, expected_units
 from fedsketch.config.plugins import Chosen, method_named
+from fedsketch.config.presets import Preset, preset_for
 from fedsketch.errors import FedsketchError
 from fedsketch.methods import Method, WorkerMethod
 from fedsketch.methods.fedavg import FedAvg
@@ -15,36 +15,12 @@ from fedsketch.privacy.rules import quorum_of
 from fedsketch.problem.task import Task
 from fedsketch.settings import BUILT_IN, OF_TEXT, OWN_FILES, Settings, flag_name
 
-
-@dataclass(frozen=True)
-class _Recipe:
-    rounds: int
-    batch_size: int | None  # None: a tenth of the examples, up to a limit
-    compression: float | None  # None: whatever the noise makes free
-    step: float  # the best learning rate times the clip norm, for the above at epsilon 3
-    drift: float  # `_drift` of that run
-    unclipped_lr: float = 0.03
-    packed_from: float = 4  # the compression from which values have 8 bits
-    client_rounds: int = 200  # where the unit is the client
-    momentum: float = 0.9
-    evaluations: int = 20
-    rows: int = 1  # for tables that have `_MANY_ROWS` times fewer cells than the model
-
-
-_RECIPES = {
-    ("digits", "mlp"): _Recipe(100, 360, 10.0, step=0.28, drift=0.102, unclipped_lr=0.1, packed_from=16),
-    ("fashion-mnist", "mlp"): _Recipe(1172, 2048, 64.0, step=0.8, drift=0.030, rows=6),
-    ("fashion-mnist", "cnn"): _Recipe(1172, 2048, 10.0, step=0.4, drift=0.030),
-    ("fashion-mnist", "cnn-wide"): _Recipe(293, 2048, 100.0, step=1.6, drift=0.0094),
-    ("fashion-mnist", "scatter"): _Recipe(293, 8192, 10.0, step=1.6, drift=0.0071),
-    ("shakespeare", "cnn"): _Recipe(100, 512, None, step=1.0, drift=0.016, client_rounds=40),
-}
-_PRETRAINED = _Recipe(24, 32, 100.0, step=0.26, drift=0.0563, client_rounds=24, momentum=0, evaluations=1)
-_GENERIC = _Recipe(200, None, None, step=0.3, drift=0.06)
 _HOLDOUT, _FEWEST_TO_HOLD_OUT = 0.2, 200  # the share of the units, and the fewest of which it is worth taking
 _LARGEST_BATCH = 2048
 _HALF_BYTES_FROM = 100  # the compression from which values have 4 bits
 _MANY_ROWS = (12, 160)
+# TCP sends a message of this size without waiting for an answer, so a smaller one saves no time and costs accuracy.
+_SMALL_MESSAGE = 4096
 _SMALLEST_COHORT, _COHORT_SHARE = 100, 0.05
 # How far steps of one size would carry a weight at random, if the method sets that size or the optimizer does.
 _SIGN_WALK, _ADAPTIVE_WALK = 0.1, 0.1
@@ -69,11 +45,6 @@ def _refuse_idle_settings(settings: Settings, chosen: Chosen) -> None:
         raise FedsketchError("proximal needs local-steps of 2 or more, with unit client or method fedavg")
 
 
-def _recipe(settings: Settings) -> _Recipe:
-    task = "fashion-mnist" if settings.task == "mnist" else settings.task
-    return _RECIPES.get((task, settings.model or ""), _PRETRAINED if "/" in (settings.model or "") else _GENERIC)
-
-
 def _cohorts(settings: Settings) -> str | None:
     """Public cohorts amplify nothing, and in turns the busiest client joins the fewest rounds."""
     clients = settings.clients or 1
@@ -96,23 +67,33 @@ def _noise_is_correlated(settings: Settings) -> bool:
     return settings.cohorts == "cyclic" and settings.privacy and settings.noise == "server"
 
 
-def _compression(settings: Settings, chosen: Chosen) -> float | str | None:
+def _compression(settings: Settings, chosen: Chosen, preset: Preset) -> float | str | None:
     if "compression" not in chosen.method.takes:
         return None
     if chosen.broadcasts_sketch(settings):
-        return _recipe(settings).compression or (
-            "auto" if settings.privacy and not _noise_is_correlated(settings) else 1.0
-        )
-    return _recipe(settings).compression or 10.0
+        steers = settings.privacy and not _noise_is_correlated(settings) and preset.model_bytes > _SMALL_MESSAGE
+        return preset.compression or ("auto" if steers else 1.0)
+    return preset.compression or 10.0
 
 
-def _bits(settings: Settings, chosen: Chosen) -> int:
+def _with_compression(settings: Settings, chosen: Chosen, preset: Preset) -> Settings:
+    """The default `auto` of a built-in task, or of a cohort's many uploads, may go as low as the noise allows."""
+    has_floor = settings.compression == "auto" or math.isfinite(preset.model_bytes)
+    settings = _filled(settings, compression=_compression(settings, chosen, preset))
+    if settings.compression == "auto":
+        settings = _filled(settings, sketch_error=0.05, least_bytes=_SMALL_MESSAGE if has_floor else 0)
+    return _with_rows(_filled(settings, bits=_bits(settings, chosen, preset)), chosen, preset)
+
+
+def _bits(settings: Settings, chosen: Chosen, preset: Preset) -> int:
     """Fewer bits buy more cells. A cohort's many small tables are not worth the time that packing takes."""
     if not chosen.broadcasts_sketch(settings) or settings.unit == "client":
         return 32
-    if settings.compression == "auto" or (settings.compression or 1) >= _HALF_BYTES_FROM:
+    if settings.compression == "auto":
+        return next((bits for bits in (4, 8, 16) if preset.model_bytes * bits / 32 >= (settings.least_bytes or 0)), 32)
+    if (settings.compression or 1) >= _HALF_BYTES_FROM:
         return 4
-    return 8 if (settings.compression or 1) >= _recipe(settings).packed_from else 32
+    return 8 if (settings.compression or 1) >= preset.packed_from else 32
 
 
 def _in_cells(settings: Settings, chosen: Chosen) -> float:
@@ -123,9 +104,9 @@ def _in_cells(settings: Settings, chosen: Chosen) -> float:
     return max(1, settings.compression * bits / 32)
 
 
-def _with_rows(settings: Settings, chosen: Chosen) -> Settings:
+def _with_rows(settings: Settings, chosen: Chosen, preset: Preset) -> Settings:
     """Entries that share a row or a column of a weight collide most, and several small hashes average that out."""
-    rows, (least, most) = _recipe(settings).rows, _MANY_ROWS
+    rows, (least, most) = preset.rows, _MANY_ROWS
     fits = chosen.broadcasts_sketch(settings) and least <= _in_cells(settings, chosen) <= most
     if rows > 1 and fits and settings.unit != "client":
         return _filled(settings, rows=rows, unsketched="*.bias") if settings.rows is None else settings
@@ -158,7 +139,7 @@ def resolve(settings: Settings, chosen: Chosen, task: Task) -> Settings:
     """Fills in every default but the learning rate, which needs the plan."""
     settings, train_size = _from_task(settings, task), task.train_size
     _refuse_idle_settings(settings, chosen)
-    recipe, method, clients = _recipe(settings), chosen.method, settings.clients or 1
+    preset, method, clients = preset_for(settings, task), chosen.method, settings.clients or 1
     settings = _filled(settings, **{name: value for name, value in method.takes.items() if name != "rows"})
     if task.recipe.before:
         if settings.batch_size or settings.unit == "client":
@@ -169,13 +150,13 @@ def resolve(settings: Settings, chosen: Chosen, task: Task) -> Settings:
     elif settings.unit != "client":
         if train_size == 0:
             raise FedsketchError("the clients hold no examples, and a sample rate needs their number: give --examples")
-        batch_size = recipe.batch_size or min(math.ceil(train_size / 10), _LARGEST_BATCH)
-        rounds = math.ceil(recipe.rounds / (settings.local_steps or 1))
+        batch_size = preset.batch_size or min(math.ceil(train_size / 10), _LARGEST_BATCH)
+        rounds = math.ceil(preset.rounds / (settings.local_steps or 1))
         settings = _filled(settings, rounds=rounds, batch_size=min(batch_size, train_size))
     else:
         cohort = clients if isinstance(method, WorkerMethod) else max(_SMALLEST_COHORT, round(_COHORT_SHARE * clients))
         settings = _filled(
-            settings, rounds=recipe.client_rounds, clients_per_round=min(cohort, clients), local_steps=1, local_lr=0.05
+            settings, rounds=preset.client_rounds, clients_per_round=min(cohort, clients), local_steps=1, local_lr=0.05
         )
     # Each of these steps reads what the one before it has filled in.
     settings = _filled(settings, noise="worker" if chosen.computes_on_workers(settings) else "server")
@@ -183,15 +164,13 @@ def resolve(settings: Settings, chosen: Chosen, task: Task) -> Settings:
     settings = _filled(settings, colluders=1 if shared else None, quorum=0.75 if shared else 0.5)
     settings = _filled(settings, secure_sum="signed" if shared and settings.roster else None)
     settings = _filled(settings, cohorts=_cohorts(settings))
-    settings = _filled(settings, compression=_compression(settings, chosen))
     return _filled(
-        _with_rows(_filled(settings, bits=_bits(settings, chosen)), chosen),
+        _with_compression(settings, chosen, preset),
         rows=method.takes.get("rows"),
-        sketch_error=0.05 if settings.compression == "auto" else None,
-        clip_norm=0.1 if settings.privacy else None,
+        clip_norm=preset.clip_norm if settings.privacy else None,
         epsilon=3.0 if settings.privacy and settings.noise_multiplier is None else None,
-        eval_every=max(1, (settings.rounds or 1) // recipe.evaluations),
-        momentum=0.0 if chosen.optimizer.normalises else recipe.momentum,
+        eval_every=max(1, (settings.rounds or 1) // preset.evaluations),
+        momentum=0.0 if chosen.optimizer.normalises else preset.momentum,
         bands=min(cycle_of(settings) or 1, MOST_BANDS) if _noise_is_correlated(settings) else None,
         examples=train_size if settings.task in OWN_FILES and settings.batch_size else None,
         holdout=_holdout(settings, task),
@@ -206,9 +185,9 @@ def _drift(settings: Settings, plan: Plan) -> float:
     return plan.mechanism.total_multiplier(members, members) * math.sqrt(draws) / (expected_units(settings) or 1)
 
 
-def _learning_rate(settings: Settings, chosen: Chosen, plan: Plan) -> float:
-    """It keeps the noise in the weights at the recipe's level, and falls slowly with compression."""
-    recipe, method = _recipe(settings), chosen.method
+def _learning_rate(settings: Settings, chosen: Chosen, task: Task, plan: Plan) -> float:
+    """It keeps the noise in the weights near the preset's level, and falls slowly with compression."""
+    preset, method = preset_for(settings, task), chosen.method
     averages = isinstance(method, FedAvg) and settings.unit == "client"  # there, every method averages local steps
     clipped_factor, unclipped_factor = (1.0, 1.0) if averages else method.lr_factors
     if chosen.optimizer.normalises:
@@ -217,18 +196,18 @@ def _learning_rate(settings: Settings, chosen: Chosen, plan: Plan) -> float:
         adds_up = type(method).direction is Method.direction  # momentum then comes after the step has its size
         lr = _SIGN_WALK * (1 - adds_up * (settings.momentum or 0)) / math.sqrt(plan.rounds)
     elif plan.clip_norm is None:
-        lr = unclipped_factor * recipe.unclipped_lr
+        lr = unclipped_factor * preset.unclipped_lr
     else:
-        lr = clipped_factor * recipe.step / plan.clip_norm / max(_drift(settings, plan) / recipe.drift, 2 / 3)
-    if recipe.compression:
-        usual = settings.model_copy(update={"compression": recipe.compression, "noise": "server"})
-        usual = usual.model_copy(update={"bits": _bits(usual, chosen)})
+        lr = clipped_factor * preset.step_at(_drift(settings, plan)) / plan.clip_norm
+    if preset.compression:
+        usual = settings.model_copy(update={"compression": preset.compression, "noise": "server"})
+        usual = usual.model_copy(update={"bits": _bits(usual, chosen, preset)})
         lr *= min(1, _in_cells(usual, chosen) / _in_cells(settings, chosen)) ** 0.25
     return float(f"{lr:.3g}")
 
 
-def with_learning_rate(settings: Settings, chosen: Chosen, plan: Plan) -> Settings:
-    lr = settings.lr or _learning_rate(settings, chosen, plan)
+def with_learning_rate(settings: Settings, chosen: Chosen, task: Task, plan: Plan) -> Settings:
+    lr = settings.lr or _learning_rate(settings, chosen, task, plan)
     local_lr = settings.local_lr or lr
     if local_lr * (settings.proximal or 0) >= 2:
         raise FedsketchError(

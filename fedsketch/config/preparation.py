@@ -105,7 +105,7 @@ def prepare(settings: Settings, engine: str, task: Task | None = None, objects: 
         named = settings.model_copy(update={"clients": task.clients, "model": task.model or None, **absolute})
         settings = resolve(named, chosen, task)
         plan = planning.make_plan(settings, task)
-        settings = with_learning_rate(settings, chosen, plan)
+        settings = with_learning_rate(settings, chosen, task, plan)
     server = Server(build(settings, plan, chosen), task, device)
     if settings.roster:
         server.keyring = roster.read(roster.Roster, settings.roster).keyring()

@@ -67,14 +67,17 @@ class AdaptiveClipping(Controller):
 
 
 class AutoCompression(Controller):
-    """Seeks the highest compression at which the sketch's variance is at most `sketch_error` times the noise's."""
+    """Seeks the highest compression at which the sketch's variance is at most `sketch_error` times the noise's.
 
-    def __init__(self, replica: Replica, sketch_error: float) -> None:
+    It makes no message smaller than `least_bytes`.
+    """
+
+    def __init__(self, replica: Replica, sketch_error: float, least_bytes: int = 0) -> None:
         self._replica, self._sketch_error = replica, sketch_error
         self._energies = torch.zeros(0, dtype=torch.float64)  # of the sum before its noise, by parameter
-        by_cells = {}
+        by_cells, most = {}, max(1, 4 * len(replica.weights) / max(least_bytes, 1))
         with contextlib.suppress(FedsketchError):  # at the first level that the model does not allow
-            for level in _LEVELS:
+            for level in (level for level in _LEVELS if level <= most or not least_bytes):
                 by_cells[replica.method_at(level).cells] = level
         self._factors = {level: error_factors(replica.method_at(level).layout) for level in by_cells.values()}
         replica.compression = min(self._factors, key=lambda level: abs(math.log(level / _FIRST)))

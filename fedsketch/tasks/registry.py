@@ -1,6 +1,7 @@
 """From a task's name to its loader."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
@@ -44,9 +45,9 @@ def load_task(
             raise FedsketchError(f"{flag_name(name)} has no effect on task {settings.task}")
     for path in filter(None, (settings.data_dir, settings.test_data, settings.schema_file)):
         require_usable(path)
-    return import_module(f"fedsketch.tasks.{module}").load(
-        Request(settings, files, node, may_hold_all and not site, site)
-    )
+    request = Request(settings, files, node, may_hold_all and not site, site)
+    task: Task = import_module(f"fedsketch.tasks.{module}").load(request)
+    return replace(task, recipe=replace(task.recipe, name=settings.task)) if settings.task in _LOADERS else task
 
 
 def without_clients(settings: Settings) -> Settings:

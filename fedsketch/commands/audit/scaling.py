@@ -21,6 +21,7 @@ def scaled_down(job: Job, most_rounds: int) -> tuple[Job, Canary]:
         "rounds": max(1, min(setup.plan.rounds, most_rounds)),
         "local_steps": asked.local_steps and min(asked.local_steps, _LOCAL_STEPS),
         "top_k": asked.top_k and min(asked.top_k, _TOP_K),
+        "least_bytes": asked.least_bytes and 0,  # or the canary's small model would never be compressed
         "ledger": None,
         "holdout": 0.0 if setup.plan.protected.within_client else None,
     }

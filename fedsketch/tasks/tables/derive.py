@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from fedsketch.errors import FedsketchError
-from fedsketch.settings import Settings, names_in
+from fedsketch.settings import OF_COLUMNS, Settings, names_in
 from fedsketch.tasks.folders import key
 from fedsketch.tasks.tables.blocks import Block, Doubts, Sheet
 from fedsketch.tasks.tables.cells import MISSING, Cells, category
@@ -45,7 +45,7 @@ def derive(path: Path, sheets: Sequence[Sheet], label: str, settings: Settings) 
         elif name in codes and not is_label:
             columns[name] = _codes(where, [cells for *_, cells in parts])
         else:
-            columns[name] = _described(where, name, parts, is_label)
+            columns[name] = _described(where, name, parts, is_label, _most_classes(settings))
     return {"label": label, "decimal": decimal, "columns": columns}
 
 
@@ -55,6 +55,11 @@ def _used(header: list[str], label: str, settings: Settings) -> list[str]:
     ignored = matching(header, settings, "ignore")
     ids = {key(name) for name in (settings.client_column, settings.person_column) if name}
     return [x for x in header if key(x) not in ids and (key(x) == key(label) or (x in wanted and x not in ignored))]
+
+
+def _most_classes(settings: Settings) -> int:
+    """In a label of whole numbers. Whoever describes the columns names the classes too, as with no schema."""
+    return 2 if any(getattr(settings, name) for name in OF_COLUMNS) else _MOST_NUMBERED_CLASSES
 
 
 def _codes(where: str, parts: list[Cells]) -> dict[str, Any]:
@@ -101,7 +106,7 @@ def _decimal(blocks: list[Block]) -> str | None:
     return "." if marks == {"."} else None
 
 
-def _described(where: str, name: str, parts: list[tuple[Numbers, Block, Cells]], is_label: bool) -> dict[str, Any]:
+def _described(where: str, name: str, parts: list[tuple[Numbers, Block, Cells]], is_label: bool, most_classes: int) -> dict[str, Any]:
     present = numeric = 0
     for *_, cells in parts:
         counts, unread = np.bincount(cells.codes), np.isnan(_numbers(cells))
@@ -114,7 +119,7 @@ def _described(where: str, name: str, parts: list[tuple[Numbers, Block, Cells]],
         raise FedsketchError(f"{where} is empty: {_ADVICE}")
     if 2 * numeric > present:
         values = np.concatenate([numbers.read(block, name, cells) for numbers, block, cells in parts])
-        return _numeric(where, values[~np.isnan(values)], is_label)
+        return _numeric(where, values[~np.isnan(values)], is_label, most_classes)
     texts = dict.fromkeys(x for *_, cells in parts for x in cells.texts.to_pylist() if x.lower() not in MISSING)
     names = {category(text): text for text in reversed(texts)}
     if len(names) > min(_MOST_CATEGORIES, max(10, present // 2)):
@@ -131,11 +136,13 @@ def _described(where: str, name: str, parts: list[tuple[Numbers, Block, Cells]],
     return {"categories": [names[found] for found in sorted(names)]}
 
 
-def _numeric(where: str, values: np.ndarray, is_label: bool) -> dict[str, Any]:
+def _numeric(where: str, values: np.ndarray, is_label: bool, most_classes: int) -> dict[str, Any]:
     distinct = np.unique(values)
     whole = bool((distinct == np.rint(distinct)).all())
-    if is_label and whole and len(distinct) <= _MOST_NUMBERED_CLASSES:
+    if is_label and whole and len(distinct) <= most_classes:
         return {"categories": [str(int(x)) for x in distinct]}
+    if is_label and whole and len(distinct) <= _MOST_NUMBERED_CLASSES:
+        warnings.warn(f"{where} is predicted as a number: if its values are classes, give --classes", stacklevel=1)
     if not is_label and whole and len(distinct) == len(values) >= _FEWEST_IDS:
         warnings.warn(f"{where} has another whole number in each row: if it is an id, {_ADVICE}", stacklevel=1)
     exact = values.tolist()  # sums without rounding give every machine the same schema

@@ -1,5 +1,6 @@
 """Turns tables into a Task: classification if the label has classes, else regression."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -81,15 +82,16 @@ def _fields(schema: Schema, model: str) -> dict[str, Any]:
         "model": model,
         "files": schemas.files_of(schema),
     }
+    recipe = Recipe(outputs=target.width, active_inputs=len(schema.features))
     if target.categories:
-        return fields | {"loss": cross_entropy, "score": score, "recipe": Recipe(outputs=target.width)}
+        return fields | {"loss": cross_entropy, "score": score, "recipe": recipe}
     centre, unit = target.scale
 
     def in_label_units(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
         return model(batch[0]).double() * unit + centre, batch[1].double() * unit + centre
 
     objective = Objective(nn.MSELoss(), {"absolute_error": lambda outputs, targets: (outputs - targets).abs() * unit})
-    recipe = Recipe(outputs=1, label_scale=lambda _: (centre, unit), in_label_units=in_label_units)
+    recipe = replace(recipe, label_scale=lambda _: (centre, unit), in_label_units=in_label_units)
     return fields | {"loss": objective.loss, "score": objective.score, "recipe": recipe}
 
 
