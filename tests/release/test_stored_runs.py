@@ -155,5 +155,7 @@ def test_a_run_that_began_with_a_ledger_goes_on_only_with_it_and_pays_for_the_re
 @pytest.mark.parametrize("name", runs.PLANS)
 def test_a_plan_has_the_releases_keys_and_figures(name, copy_of, expected):
     copy_of("ledgers")
-    today = json.loads(output_of("plan", "--json", **runs.PLANS[name]))
+    # The release's `auto` gave up accuracy to shrink even a tiny message, which now has to be asked for.
+    floor = {"least_bytes": 0} if name == "auto" else {}
+    today = json.loads(output_of("plan", "--json", **runs.PLANS[name], **floor))
     assert figure_differences(today, expected["plans"][name], 2e-3) == []

@@ -21,7 +21,10 @@ def differences_from(name, today):
 
 
 def played(name, jitter=0.0, **changes):
-    return transcripts.play(recorded()[name]["settings"] | changes, jitter)
+    settings = recorded()[name]["settings"]
+    # The release's `auto` gave up accuracy to shrink even a tiny message, which now has to be asked for.
+    floor = {"least_bytes": 0} if settings.get("compression") == "auto" else {}
+    return transcripts.play(settings | floor | changes, jitter)
 
 
 @pytest.mark.parametrize("name", transcripts.CASES)

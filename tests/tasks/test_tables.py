@@ -1,5 +1,6 @@
 """Task csv, on files as people and spreadsheets save them."""
 
+import tomllib
 import unicodedata
 
 import numpy as np
@@ -138,6 +139,9 @@ def test_one_row_never_changes_how_the_others_are_read(tmp_path, cells):
         ("format = 1", "format = 2", "format 2"),
         ("[0, 4]", "[4, 0]", "Größe: a range goes"),
         ("mean = 1000, ", "", "Pay: give a range"),
+        ("[0, 4]", "[0, 4], missing = 1e9", "Größe: missing is far off"),
+        ("[0, 1]", "[0, 1], missing = 0", "Ill: missing goes only with numbers"),
+        ("[0, 1]", "[0, 1], others = true", "neither missing nor others"),
         ('"Bern"', '"ZÜRICH"', "differ in more than"),
         ('label = "Ill"', 'label = "Well"', "describe the label"),
         ("[columns]", "[columns", "cannot read the schema"),
@@ -156,7 +160,7 @@ def test_a_schema_is_never_derived_from_private_rows(tmp_path):
         ({"schema": data.parent}, "lie apart"),
     ]:
         with pytest.raises(FedsketchError, match=words):
-            fedsketch.load_task("csv", data_dir=data.parent, label="ill", **public)
+            fedsketch.load_task("csv", data_dir=data.parent, label="ill", model="linear", **public)
 
 
 def test_a_client_column_groups_rows_under_stable_names(tmp_path):
@@ -228,3 +232,58 @@ def test_a_table_is_learnt_and_its_run_is_scored_without_the_clients(sites, tmp_
     assert own != other and bounds[0] < own[metric] <= bounds[1] and bounds[0] < other[metric] <= bounds[1]
     with pytest.raises(FedsketchError, match="into the task's model"):
         evaluate(tmp_path / "run", {"model": "mlp" if model == "linear" else "linear"})
+
+
+def coded(path, size=900):
+    lines = [f"{row},{row % 7},{'V1' if row % 2 else row % 500},{row % 5},{'no' if row % 3 else 'yes'}\n" for row in range(size)]
+    return write(path, "visit,ward_id,diag_1,days,ill\n" + "".join(lines))
+
+
+@pytest.fixture
+def codes(tmp_path):
+    files = {"data_dir": coded(tmp_path / "sites" / "a.csv").parent, "test_data": coded(tmp_path / "test.csv")}
+    return files | {"model": "linear", "label": "ill", "ignore": "visit", "categorical": "diag_*,*_id"}
+
+
+def columns_of(task):
+    return tomllib.loads(task.files["schema.toml"].decode())["columns"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_flags_shape_a_derived_schema_and_rare_codes_count_as_missing(codes):
+    task = fedsketch.load_task("csv", classes="yes,no", **codes)
+    columns, (inputs, labels) = columns_of(task), task.client_data(0)
+    assert list(columns) == ["ward_id", "diag_1", "days", "ill"]
+    assert columns["ward_id"]["categories"] == list("0123456") and labels[:3].tolist() == [0, 1, 1]
+    assert len(columns["diag_1"]["categories"]) == 100 and "V1" in columns["diag_1"]["categories"]
+    assert set(inputs[:, 7:107].sum(1).tolist()) == {0, 1}
+    assert list(columns_of(fedsketch.load_task("csv", columns="days", **codes))) == ["days", "ill"]
+
+
+def test_with_such_flags_a_count_is_a_number_unless_its_classes_are_named(codes):
+    with pytest.warns(UserWarning, match="predicted as a number"):
+        assert "mean" in columns_of(fedsketch.load_task("csv", **codes | {"label": "days"}))["days"]
+    assert fedsketch.load_task("csv", **codes | {"label": "days", "classes": "0,1,2,3,4"}).build_model().out_features == 5
+
+
+def test_such_flags_make_the_additive_model_the_default_where_it_can_run(codes):
+    flags = codes | {"model": None, "classes": "no,yes"}
+    assert fedsketch.load_task("csv", **flags).model == "additive"
+    assert fedsketch.load_task("csv", unit="client", **flags).model == "linear"
+
+
+def test_a_flag_that_matches_nothing_or_repeats_a_written_schema_is_refused(codes, tmp_path):
+    with pytest.raises(FedsketchError, match="matches no column"):
+        fedsketch.load_task("csv", **codes | {"ignore": "nothing"})
+    with pytest.raises(FedsketchError, match="not among the classes"):
+        fedsketch.load_task("csv", classes="no,maybe", **codes)
+    with pytest.raises(FedsketchError, match="ignore does not go with a written schema"):
+        load(tmp_path, CLEAN, ignore="Pay")
+
+
+def test_many_missing_numbers_get_a_warning_until_the_schema_says_what_they_stand_for(tmp_path, recwarn):
+    content = CLEAN + ",1000,Bern,1\n" * 9
+    assert load(tmp_path, content, SCHEMA.replace("[0, 4]", "[0, 4], missing = 1")).client_data(0)[0][-1, 0] == -1
+    assert not recwarn.list
+    with pytest.warns(UserWarning, match="10 missing cells in column 'Größe' count as the middle of its range, 2"):
+        assert load(tmp_path, content).client_data(0)[0][-1, 0] == 0

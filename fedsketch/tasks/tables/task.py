@@ -32,9 +32,8 @@ from fedsketch.tasks.tables.sheets import SUFFIXES, read_sheets
 
 def load(request: Request) -> Task:
     settings = request.settings
-    has_schema = settings.schema_file or settings.test_data or schemas.FILE in request.files
     models = [*networks.FOR_TABLES, without_schema.MODEL]
-    model = request.model(models if has_schema else models[::-1])
+    model = request.model(models if _starts_from_a_schema(request) else models[::-1])
     public: dict[Path, list[Sheet]] = {}  # a test set that gives the schema is read only once
     if model == without_schema.MODEL:
         if settings.schema_file:
@@ -57,6 +56,15 @@ def load(request: Request) -> Task:
         if not len(test_data[0]):
             raise FedsketchError(f"{path} holds no rows")
     return Task(test_data=test_data, example="a row of a CSV file", **fields, **roster.fields())
+
+
+def _starts_from_a_schema(request: Request) -> bool:
+    """Whether the default model is `linear`. Whoever describes the columns gets the better `additive`, if it can run."""
+    settings = request.settings
+    if settings.schema_file or schemas.FILE in request.files:
+        return True
+    describes = any(getattr(settings, name) for name in OF_COLUMNS)
+    return settings.test_data is not None and (not describes or settings.unit == "client" or bool(settings.batch_size))
 
 
 def _schema(request: Request, public: dict[Path, list[Sheet]]) -> Schema:
