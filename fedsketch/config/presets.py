@@ -47,7 +47,7 @@ _GENERIC = Preset(200, None, None, step=0.3, drift=0.06)
 _ON_FEATURES = Preset(200, None, None, step=0.25, drift=0.1, drift_power=0.75, most_gain=4)
 _MOST_FEATURES = 256  # more inputs are likely to be pixels or an embedding
 # The norm of the loss's gradient in the outputs, for an example that the model gets wrong.
-_WRONG_CLASS, _WRONG_NUMBER = 1.3, 2.5
+_WRONG_CLASS, _WRONG_NUMBER = 1.5, 2.5
 _ROWS_OF_PERSON = 2  # a person's gradient is the sum over their rows, and this many stay whole
 
 
