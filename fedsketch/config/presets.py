@@ -57,12 +57,13 @@ def preset_for(settings: Settings, task: Task) -> Preset:
     if "/" in model:
         return _PRETRAINED
     preset = _TUNED.get(("fashion-mnist" if name == "mnist" else name, model), _GENERIC)
-    if name not in ("", *OWN_FILES) or settings.unit == "client" or task.recipe.before:
+    is_own = name in ("", *OWN_FILES) and settings.unit != "client" and not task.recipe.before
+    if not is_own and settings.compression != "auto":
         return preset
     with torch.random.fork_rng(devices=[]):
         network = task.build_model()
     size = 4 * sum(p.numel() for p in trainable(network).values())
-    if name in ("", "csv") and (clip_norm := _norm_of_a_mistake(network, task)):
+    if is_own and name in ("", "csv") and (clip_norm := _norm_of_a_mistake(network, task)):
         rows = _ROWS_OF_PERSON if settings.unit == "person" else 1
         # A learning rate that is given alone goes with the usual clip norm, and would diverge under a larger one.
         clip_norm = preset.clip_norm if settings.lr else float(f"{clip_norm * rows:.2g}")

@@ -235,7 +235,10 @@ def test_a_table_is_learnt_and_its_run_is_scored_without_the_clients(sites, tmp_
 
 
 def coded(path, size=900):
-    lines = [f"{row},{row % 7},{'V1' if row % 2 else row % 500},{row % 5},{'no' if row % 3 else 'yes'}\n" for row in range(size)]
+    lines = [
+        f"{row},{row % 7},{'V1' if row % 2 else row % 500},{row % 5},{'no' if row % 3 else 'yes'}\n"
+        for row in range(size)
+    ]
     return write(path, "visit,ward_id,diag_1,days,ill\n" + "".join(lines))
 
 
@@ -263,7 +266,9 @@ def test_flags_shape_a_derived_schema_and_rare_codes_count_as_missing(codes):
 def test_with_such_flags_a_count_is_a_number_unless_its_classes_are_named(codes):
     with pytest.warns(UserWarning, match="predicted as a number"):
         assert "mean" in columns_of(fedsketch.load_task("csv", **codes | {"label": "days"}))["days"]
-    assert fedsketch.load_task("csv", **codes | {"label": "days", "classes": "0,1,2,3,4"}).build_model().out_features == 5
+    assert (
+        fedsketch.load_task("csv", **codes | {"label": "days", "classes": "0,1,2,3,4"}).build_model().out_features == 5
+    )
 
 
 def test_such_flags_make_the_additive_model_the_default_where_it_can_run(codes):

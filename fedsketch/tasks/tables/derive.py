@@ -106,7 +106,9 @@ def _decimal(blocks: list[Block]) -> str | None:
     return "." if marks == {"."} else None
 
 
-def _described(where: str, name: str, parts: list[tuple[Numbers, Block, Cells]], is_label: bool, most_classes: int) -> dict[str, Any]:
+def _described(
+    where: str, name: str, parts: list[tuple[Numbers, Block, Cells]], is_label: bool, most_classes: int
+) -> dict[str, Any]:
     present = numeric = 0
     for *_, cells in parts:
         counts, unread = np.bincount(cells.codes), np.isnan(_numbers(cells))

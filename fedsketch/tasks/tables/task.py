@@ -59,7 +59,7 @@ def load(request: Request) -> Task:
 
 
 def _starts_from_a_schema(request: Request) -> bool:
-    """Whether the default model is `linear`. Whoever describes the columns gets the better `additive`, if it can run."""
+    """Whether the default model is `linear`. Flags that describe the columns choose `additive`, if it can run."""
     settings = request.settings
     if settings.schema_file or schemas.FILE in request.files:
         return True
