@@ -39,7 +39,7 @@ RUNS = [
     ),
     {"top_k": 5, "compression": 2, "unsketched": "*.bias"},
     {"privacy": False, "noise_multiplier": None},
-    {"compression": "auto"},
+    {"compression": "auto", "least_bytes": 0},
 ]
 
 

@@ -68,7 +68,7 @@ def accuracy(out):
         (True, {"lr": 1e3, **NO_PRIVACY}),
         (True, {"lr": 1e39}),
         (False, {"lr": 1e6, "noise": "shared"}),
-        (False, {"lr": 1e20, "compression": "auto", "clip_quantile": 0.5}),
+        (False, {"lr": 1e20, "compression": "auto", "least_bytes": 0, "clip_quantile": 0.5}),
         (False, {"lr": 1e6, **NO_PRIVACY}),
         (False, {"lr": 3000, "weight_decay": 1e-3}),
     ],

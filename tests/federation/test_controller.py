@@ -48,7 +48,14 @@ def test_auto_holds_the_real_sketch_error_near_its_share_of_the_noise():
     """The weights hardly move, so the exact clipped sum, and the error of its sketches, can be measured beside it."""
     ratios = {}
     for share in (0.02, 0.2):
-        values = {"compression": "auto", "sketch_error": share, "bits": 32, "lr": 1e-9, "batch_size": 30}
+        values = {
+            "compression": "auto",
+            "least_bytes": 0,
+            "sketch_error": share,
+            "bits": 32,
+            "lr": 1e-9,
+            "batch_size": 30,
+        }
         task = wide_task(3)
         server, clients = federation_on(
             task, rounds=60, noise_multiplier=0.4, delta=0.5, repeatable_noise=True, **values
@@ -67,6 +74,6 @@ def test_auto_holds_the_real_sketch_error_near_its_share_of_the_noise():
 
 def test_an_empty_public_cohort_does_not_steer():
     values = {"unit": "client", "noise": "worker", "cohorts": "sampled", "clients_per_round": 1, "rounds": 6}
-    server, clients = federation(clients=6, compression="auto", **values)
+    server, clients = federation(clients=6, compression="auto", least_bytes=0, **values)
     assert not all(map(server.setup.plan.cohorts.members, range(6)))
     assert len(play(server, LocalLink([clients]))) == server.replica.applied == 6

@@ -161,7 +161,7 @@ def weights(out):
 @pytest.mark.parametrize(
     "values",
     [
-        {"compression": "auto", "clip-quantile": 0.5},
+        {"compression": "auto", "least_bytes": 0, "clip-quantile": 0.5},
         {"method": "fetchsgd"},
         {"method": "pkk", "bits": 8},
         {"noise": "shared"},

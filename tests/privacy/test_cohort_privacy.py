@@ -131,7 +131,14 @@ def test_public_cohorts_take_turns_by_default_where_they_can(values, cohorts):
 
 def test_default_cohorts_need_the_noise_of_one_round_a_cycle_even_before_the_first_is_over():
     for rounds, turns in ((2, 1), (9, 3)):
-        values = {"unit": "client", "noise": "worker", "clients_per_round": 3, "rounds": rounds, "compression": "auto"}
+        values = {
+            "unit": "client",
+            "noise": "worker",
+            "clients_per_round": 3,
+            "rounds": rounds,
+            "compression": "auto",
+            "least_bytes": 0,
+        }
         server, clients = federation_on(toy_task(clients=12), **values)
         assert server.setup.plan.noise_multiplier == accounting.calibrate(3, 1.0, turns, 1e-5)
         assert [outcome.abandoned for outcome in play(server, Recording([clients]))] == [None] * rounds

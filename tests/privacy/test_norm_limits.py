@@ -40,7 +40,7 @@ CASES = [
     {"compression": 2, "bits": 4, "clip_quantile": 0.5, **WORKER},
     {"compression": 2, "bits": 4, "clip_quantile": 0.5, "noise_multiplier": 2, "unit": "client"},
     {"compression": 2, "bits": 4, "privacy": False, "clip_norm": 0.1, "unit": "client"},
-    {"compression": "auto", "bits": 8, "noise_multiplier": 2},
+    {"compression": "auto", "least_bytes": 0, "bits": 8, "noise_multiplier": 2},
     {"method": "none", "noise_multiplier": 2, "unit": "client", "local_steps": 3},
     {"method": "none", "noise_multiplier": 2},
 ]

@@ -115,7 +115,14 @@ def test_other_data_changes_nothing_that_a_client_sends_but_its_charged_release(
         task = toy_task(changed=changed)
         if changed is not None:
             task = with_data(task, changed, tuple(x[:7] for x in task.client_data(changed)))
-        values = {"unit": unit, "noise": noise, "bits": bits, "clip_quantile": 0.5, "compression": "auto"}
+        values = {
+            "unit": unit,
+            "noise": noise,
+            "bits": bits,
+            "clip_quantile": 0.5,
+            "compression": "auto",
+            "least_bytes": 0,
+        }
         batch = {"batch_size": 20} if unit == "example" else {}
         server, clients = federation_on(
             task, rounds=rounds, noise_multiplier=2, repeatable_noise=True, **batch, **values
