@@ -21,6 +21,7 @@ from fedsketch.privacy.mechanisms import MECHANISMS
 from fedsketch.privacy.mechanisms.base import Bounded
 from fedsketch.privacy.mechanisms.plain import PlainMechanism
 from fedsketch.problem.scoring import mean_scores
+from fedsketch.problem.recipe import Recipe
 from fedsketch.problem.task import Task
 from fedsketch.queries.gradients import Gradients
 from fedsketch.settings import BUILT_IN, parse
@@ -78,6 +79,7 @@ def toy_task(seed=0, clients=3, changed=None):
         train_size=10 * clients,
         clients=clients,
         model="mlp",
+        recipe=Recipe(name="toy"),  # so it has the defaults of a built-in task: a clip norm of 0.1, and compression
     )
 
 
