@@ -168,7 +168,9 @@ def _own_loss(outputs, targets):
 def test_train_with_no_test_set_gives_held_out_metrics(tmp_path, outputs, loss, label, as_dicts, metric):
     x = torch.randn(1000, 3)
     data = [{"x": a, "label": b} for a, b in zip(x, label(x), strict=True)] if as_dicts else TensorDataset(x, label(x))
-    values = values_with(out=tmp_path / "run", quiet=True, rounds=4, lr=1, momentum=0, epsilon=20, repeatable_noise=True)
+    values = values_with(
+        out=tmp_path / "run", quiet=True, rounds=4, lr=1, momentum=0, epsilon=20, repeatable_noise=True
+    )
     summary = train(nn.Linear(3, outputs), [data], loss, **values)
     low, high = summary["held_out"]["intervals"][metric]
     assert low <= summary["metrics"][metric] <= high

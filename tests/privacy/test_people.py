@@ -57,7 +57,9 @@ def test_train_clips_by_the_ids(tmp_path, monkeypatch, ids, norm):
 @pytest.mark.parametrize("ids", [[[1, 2]], [[1, 2, None]], [[1, 2, float("nan")]], [[1, 2, ""]], {"a": [1, 2, 3]}, [1]])
 def test_ids_that_do_not_name_a_person_for_each_example_are_refused(ids):
     with pytest.raises(FedsketchError, match="id"):
-        Task.from_datasets(nn.Linear(3, 1), [TensorDataset(torch.ones(3, 3), torch.ones(3))], nn.MSELoss(), person_ids=ids)
+        Task.from_datasets(
+            nn.Linear(3, 1), [TensorDataset(torch.ones(3, 3), torch.ones(3))], nn.MSELoss(), person_ids=ids
+        )
 
 
 def test_the_person_needs_ids_that_stay_with_their_rows():

@@ -31,7 +31,10 @@ def closed_form(squared_mu):
 
 
 def composed(multiplier, rate, rounds, *stages):
-    accountant, noise = dp_accounting.pld.PLDAccountant(value_discretization_interval=2e-3), dp_accounting.GaussianDpEvent
+    accountant, noise = (
+        dp_accounting.pld.PLDAccountant(value_discretization_interval=2e-3),
+        dp_accounting.GaussianDpEvent,
+    )
     accountant.compose(dp_accounting.PoissonSampledDpEvent(rate, noise(multiplier)), rounds)
     for each in stages:
         accountant.compose(noise(each))
@@ -207,7 +210,9 @@ def test_a_stopped_run_resumes_to_the_same_end(tmp_path):
     train(marked_task(), out=tmp_path / "parts", stop_after=1, **values)
     assert checkpoints.stages_begun(tmp_path / "parts") == 2
     parts = train(marked_task(), out=tmp_path / "parts", resume=True, **values)
-    assert [parts[key] for key in ("held_out", "stages", "epsilon")] == [whole[x] for x in ("held_out", "stages", "epsilon")]
+    assert [parts[key] for key in ("held_out", "stages", "epsilon")] == [
+        whole[x] for x in ("held_out", "stages", "epsilon")
+    ]
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "parts")}) == 1
 
 

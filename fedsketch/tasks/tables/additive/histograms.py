@@ -93,7 +93,10 @@ class Survey(Statistic):
         assert isinstance(model, Additive)
         total, weights = total.double().cpu(), _weights(model).numpy()
         histograms = total[: model.counts.numel()].view(model.counts.shape).numpy() / weights[:, None]
-        counts, splits = histograms.flatten(), np.concatenate([*map(splits_of, histograms, _deviations(model, deviation))])
+        counts, splits = (
+            histograms.flatten(),
+            np.concatenate([*map(splits_of, histograms, _deviations(model, deviation))]),
+        )
         units, shares = _read_tally(model, total, deviation)
         used = splits.nonzero()[0]
         return {
