@@ -20,8 +20,8 @@ from fedsketch.federation.worker import Operator
 from fedsketch.privacy.mechanisms import MECHANISMS
 from fedsketch.privacy.mechanisms.base import Bounded
 from fedsketch.privacy.mechanisms.plain import PlainMechanism
-from fedsketch.problem.scoring import mean_scores
 from fedsketch.problem.recipe import Recipe
+from fedsketch.problem.scoring import mean_scores
 from fedsketch.problem.task import Task
 from fedsketch.queries.gradients import Gradients
 from fedsketch.settings import BUILT_IN, parse
