@@ -10,7 +10,7 @@ import torch
 
 import fedsketch
 from fedsketch import FedsketchError
-from fedsketch.engines.node import local_settings
+from fedsketch.config.nodes import local_settings
 from fedsketch.settings import parse
 from fedsketch.tasks import limits
 from fedsketch.tasks.tables import delimited
