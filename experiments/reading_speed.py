@@ -48,7 +48,7 @@ def write(path: Path, rows: int, columns: int, decimals: bool = False) -> None:
 
 def with_schema(path: Path) -> int:
     task = fedsketch.load_task("csv", data_dir=path, schema=path.with_suffix(".toml"))
-    return sum(x.nbytes for x in task.client_data(0))  # type: ignore[union-attr]
+    return sum(x.nbytes for x in task.client_data(0))
 
 
 def without_schema(path: Path) -> int:

@@ -35,6 +35,7 @@ class Site(Stored):
     person_column: str | None = Field(None, description="The column that says whose each row is.")
     device: str = Field("auto", description="auto, cpu, cuda or cuda:N.")
     microbatch: int | None = Field(None, ge=1, description="The examples in one pass; 288 unless it is set.")
+    largest_message_mb: int = Field(2000, ge=1, description="From the server. Its first holds the whole model.")
 
     tasks: list[str] = Field([*OWN_FILES, *PUBLIC_TASKS], description="Own code is named as package.module:function.")
     models: list[str] = Field(["built-in"], description="Name a pretrained one, or built-in ones singly.")

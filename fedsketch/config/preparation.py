@@ -22,7 +22,7 @@ from fedsketch.settings import OF_ONE_COMMAND, PATHS, Settings, flag_name, parse
 from fedsketch.tasks import load_task, schemas
 
 # None of these enters the privacy plan.
-_MAY_CHANGE = {
+MAY_CHANGE = {
     *OF_ONE_COMMAND, "device", "microbatch", "timeout", "checkpoint_every", "eval_every", "data_dir", "test_data",
     "schema_file", "lr",
 }  # fmt: skip
@@ -53,7 +53,7 @@ def _stored(asked: Settings) -> tuple[Settings, Plan] | None:
     if asked.out is None:
         raise FedsketchError("--resume needs --out, the folder of the run")
     if not (asked.out / checkpoints.JOURNAL).exists():
-        if asked.model_fields_set <= _MAY_CHANGE:
+        if asked.model_fields_set <= MAY_CHANGE:
             raise FedsketchError(f"{asked.out} holds no run to resume")
         folder.require_free(asked.out)
         return None
@@ -69,7 +69,7 @@ def _stored(asked: Settings) -> tuple[Settings, Plan] | None:
     if "lr" not in given and (asked.out / folder.SETTINGS).exists():  # an earlier resume may have lowered it
         given["lr"] = parse(read_file(asked.out / folder.SETTINGS)).lr or settings.lr
     for name, value in given.items():
-        if name not in _MAY_CHANGE and value != (was := getattr(settings, name)):
+        if name not in MAY_CHANGE and value != (was := getattr(settings, name)):
             raise FedsketchError(f"the run in {asked.out} has {flag_name(name)} {was}, and cannot go on with {value}")
     return settings.model_copy(update=given), plan
 

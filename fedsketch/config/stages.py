@@ -7,7 +7,7 @@ from fedsketch.privacy.plan import Plan
 from fedsketch.privacy.stages import AFTER, BEFORE, HELD_OUT, Stage
 from fedsketch.problem import outputs
 from fedsketch.problem.evaluation import PERSON_BOUND, Evaluation, evaluation_for
-from fedsketch.problem.evaluation.probing import outputs_of
+from fedsketch.problem.evaluation.probing import MOST_SCORES, outputs_of
 from fedsketch.problem.statistic import Statistic
 from fedsketch.problem.task import Task
 from fedsketch.settings import Settings
@@ -28,12 +28,22 @@ def stages_of(settings: Settings, task: Task) -> tuple[tuple[Stage, ...], list[f
     return tuple(stages), shares
 
 
-def evaluation_of(task: Task, predicts: int | tuple[str, ...] | list[str], bound: float = 1) -> Evaluation:
+def evaluation_of(task: Task, predicts: int | tuple[str, ...], bound: float = 1) -> Evaluation:
     recipe = task.recipe
     if not isinstance(predicts, int):
-        return evaluation_for(task.score, names=tuple(predicts), bound=bound)
+        return evaluation_for(task.score, names=predicts, bound=bound)
     predict = recipe.in_label_units or outputs.predict
     return evaluation_for(task.score, classes=predicts, scale=recipe.label_scale, bound=bound, predict=predict)
+
+
+def _outputs_in(stage: Stage, task: Task) -> int | tuple[str, ...]:
+    """A server that could choose any could make a node run out of memory, or not, by the number of its rows."""
+    named = json.loads(stage.outputs)
+    named = named if isinstance(named, int) else tuple(named)
+    is_modest = isinstance(named, int) or len(set(named)) == len(named) <= MOST_SCORES
+    if not is_modest or task.recipe.outputs not in (None, named):
+        raise FedsketchError("the plan's evaluation does not score what this task predicts")
+    return named
 
 
 def build_statistics(plan: Plan, task: Task) -> list[Statistic]:
@@ -46,4 +56,4 @@ def build_statistics(plan: Plan, task: Task) -> list[Statistic]:
     if plan.protected.has_ids and not task.person_ids:
         raise FedsketchError("unit person needs an id for each example: give --person-column, or person_ids in Python")
     bound = PERSON_BOUND if plan.protected.has_ids else 1
-    return [*(each for _, each in own), *(evaluation_of(task, json.loads(stage.outputs), bound) for stage in last)]
+    return [*(each for _, each in own), *(evaluation_of(task, _outputs_in(stage, task), bound) for stage in last)]

@@ -68,6 +68,18 @@ class Accounts:
         for file in (file for file, clients in Counter(self._paths.values()).items() if clients > 1):
             self._open(file).require_shareable()
 
+    def _remaining(
+        self, ledger: Ledger, round: int = 0, stages_begun: Collection[int] = ()
+    ) -> tuple[list[Release], list[Release]]:
+        """What the rest of the run costs, in its order: on the units that are trained on, and on the held-out ones."""
+        plan, members = self._plan, self._plan.cohorts.largest
+        rounds = int(round == 0) if plan.cohorts.partial else plan.rounds - round
+        stages = {when: list[Release]() for when in (BEFORE, AFTER, HELD_OUT)}
+        for index in (index for index in range(len(plan.stages)) if index not in stages_begun):
+            stages[plan.stages[index].when].append(ledger.release_of(plan.for_stage(index), members))
+        training = ledger.release_of(plan, members, rounds)
+        return [*stages[BEFORE], *[training] * (rounds > 0), *stages[AFTER]], stages[HELD_OUT]
+
     def require_room(self, round: int, stages_begun: Collection[int] = ()) -> float:
         """Refuses a run whose remaining rounds do not fit. Returns the most epsilon that a ledger would then show.
 
@@ -76,17 +88,13 @@ class Accounts:
         """
         plan = self._plan
         members = plan.cohorts.largest
-        rounds = int(round == 0) if plan.cohorts.partial else plan.rounds - round
         ledgers = list(map(self._open, dict.fromkeys(self._paths.values())))
         epsilon = 0.0
         for ledger in ledgers:
-            stages = {when: list[Release]() for when in (BEFORE, AFTER, HELD_OUT)}
-            for index in (index for index in range(len(plan.stages)) if index not in stages_begun):
-                stages[plan.stages[index].when].append(ledger.release_of(plan.for_stage(index), members))
-            training = ledger.release_of(plan, members, rounds)
-            if releases := [*stages[BEFORE], *[training] * (rounds > 0), *stages[AFTER]]:
+            releases, evaluations = self._remaining(ledger, round, stages_begun)
+            if releases:
                 # A resumed run has credit that is not counted here, so its evaluation waits for its turn.
-                held_out = next(iter(stages[HELD_OUT]), None) if not (round or stages_begun) else None
+                held_out = next(iter(evaluations), None) if not (round or stages_begun) else None
                 epsilon = max(epsilon, ledger.require_room(*releases, held_out=held_out))
         if plan.cycle and round == 0 and (turns := plan.rounds // plan.cycle):
             for ledger in ledgers[:-1]:
@@ -113,7 +121,8 @@ class Accounts:
         plan = self._plan if stage is None else self._plan.for_stage(stage)
         receipts, held_out = {}, stage is not None and self._plan.stages[stage].when == HELD_OUT
         for ledger in map(self._open, {self._paths[client] for client in clients}):
-            if ledger.charge(ledger.release_of(plan, members), run, self._split, held_out, entry or Entry()):
+            release, planned = ledger.release_of(plan, members), self._remaining(ledger)[0]
+            if ledger.charge(release, run, self._split, held_out, entry or Entry(), planned):
                 receipts[ledger.path] = "{} {}".format(*ledger.receipt(run))
         paid = {client: receipts[self._paths[client]] for client in clients if self._paths[client] in receipts}
         self._receipts.write(run, paid)

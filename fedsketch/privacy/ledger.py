@@ -95,6 +95,9 @@ class _Choice(NamedTuple):
         return [*gaussian, *renyi]
 
 
+_ONLY_GAUSSIAN = _Choice(1.0, None)
+
+
 def _choose(terms: LedgerTerms, first: Release, gaussian_share: float) -> _Choice:
     """The Renyi filter takes the order that allows the most releases like the first."""
     rest = dataclasses.replace(terms, delta=(1 - gaussian_share) * terms.delta)
@@ -214,15 +217,22 @@ class Ledger:
         """None while the choice waits for the first release."""
         if self.terms.unit == "client":
             # All its releases are unsampled, and the Gaussian filter passes any history that format 1 passed.
-            return _Choice(1.0, None)
+            return _ONLY_GAUSSIAN
         share = "gaussian_share" if _format(db) > 1 else "0.0"
         choice = _Choice(*db.execute(f"SELECT {share}, renyi_order FROM terms").fetchone())
-        return choice if choice.order else None
+        return choice if choice.order or choice.gaussian_share else None
 
-    def _choice_with(self, db: sqlite3.Connection, new: Release) -> _Choice:
-        """A ledger made in format 1 keeps all of delta for its Renyi filter, or sampled runs would lose room."""
-        share = _GAUSSIAN_SHARE if new.rate == 1 and _format(db) > 1 else 0.0
-        return self._chosen(db) or _choose(self.terms, new, share)
+    def _choice_with(self, db: sqlite3.Connection, planned: Sequence[Release]) -> _Choice:
+        """`planned` is the run that begins, or its first release. An unsampled run that needs all of delta gets it.
+
+        A ledger made in format 1 keeps all of delta for its Renyi filter, or sampled runs would lose room.
+        """
+        if chosen := self._chosen(db):
+            return chosen
+        share = _GAUSSIAN_SHARE if planned[0].rate == 1 and _format(db) > 1 else 0.0
+        usual = _choose(self.terms, planned[0], share)
+        choices = (x for x in (usual, _ONLY_GAUSSIAN) if any(f.spent(planned) <= 1 for f in x.filters(self.terms)))
+        return next(choices, usual) if share else usual
 
     def require_room(self, *releases: Release, held_out: Release | None = None) -> float:
         """Refuses `releases`, in this order, and then one on the units that they leave out, unless all would fit.
@@ -230,7 +240,7 @@ class Ledger:
         Returns the epsilon that the ledger would then show.
         """
         with self._transaction() as db:
-            filters, history = self._choice_with(db, releases[0]).filters(self.terms), [*_releases(db), *releases]
+            filters, history = self._choice_with(db, releases).filters(self.terms), [*_releases(db), *releases]
         history += _excess(held_out, releases, filters) if held_out else []
         epsilon = min(each.epsilon_of(history) for each in filters)
         if not any(each.spent(history) <= 1 for each in filters):
@@ -241,15 +251,23 @@ class Ledger:
         return epsilon
 
     def charge(
-        self, release: Release, run: str = "", split: str = "", held_out: bool = False, entry: Entry = _NO_ENTRY
+        self,
+        release: Release,
+        run: str = "",
+        split: str = "",
+        held_out: bool = False,
+        entry: Entry = _NO_ENTRY,
+        planned: Sequence[Release] = (),
     ) -> bool:
         """Records a round of `run` before it is released. If it would pass the limit, writes nothing and is False.
 
         `split` names a way to hold units out. What is charged under that name did not read them, so it is a credit
-        towards one release that reads only the `held_out`, which is charged for the rest of its cost.
+        towards one release that reads only the `held_out`, which is charged for the rest of its cost. `planned` is
+        the whole run, by which a new ledger chooses its filters.
         """
         with self._transaction() as db:
-            choice, credit = self._choice_with(db, release), _under(db, "credits", "split", split) if held_out else []
+            choice = self._choice_with(db, planned or [release])
+            credit = _under(db, "credits", "split", split) if held_out else []
             filters = choice.filters(self.terms)
             due = _excess(release, credit, filters) if held_out else [release]
             if not any(each.spent([*_releases(db), *due]) <= 1 for each in filters):
@@ -294,7 +312,7 @@ class Ledger:
         if not releases:
             return 0.0
         with self._transaction() as db:
-            filters = self._choice_with(db, releases[0]).filters(self.terms)
+            filters = self._choice_with(db, releases).filters(self.terms)
         return max(0.0, min(each.epsilon_of(releases) for each in filters))
 
     def receipt(self, run: str) -> Receipt:

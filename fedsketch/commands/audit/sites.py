@@ -77,8 +77,9 @@ class _Link(LocalLink):
 
 def task_on(data: Sequence[Batch], has_ids: bool, **fields: Any) -> Task:
     """`data` is by client, and its last tensor holds the rows' ids. `fields` take the place of the planted network."""
+    planted: dict[str, Any] = {"build_model": network, "loss": _loss, "score": lambda *x: {"loss": _loss(*x)}}
     return Task(
-        **{"build_model": network, "loss": _loss, "score": lambda model, batch: {"loss": _loss(model, batch)}} | fields,
+        **planted | fields,
         client_data=lambda client: tuple(tensors_of(data[client])[:-1]),
         person_ids=(lambda client: tensors_of(data[client])[-1]) if has_ids else None,
         train_size=DECLARED,
@@ -102,7 +103,7 @@ def play(server: Server, task: Task, moves: Iterable[Move], nodes: int, ledgers:
                 hub.wait_for_quorum(everyone=True)
                 hub.play_round(stage)
             due += bool(link.tables) and (stage is None or plan.stages[stage].when != HELD_OUT)  # which has a credit
-            bound = (plan if stage is None else plan.for_stage(stage)).clip_norm
+            bound = (plan if stage is None else plan.for_stage(stage)).clip_norm or 1
             record.sums.append(sum(link.tables, torch.zeros(1)) / bound)
         record.seen += [book.statement() for book in books]
         record.unpaid = sum(max(0, due - sum(x.steps for x in book.statement()[1])) for book in books)

@@ -57,4 +57,7 @@ def client_task(
         raise FedsketchError("this node's model and the server's differ in their buffers or frozen parameters")
     model.load_state_dict(frozen, strict=False)
     alone = Task.from_datasets(model, [dataset], loss_fn, examples=0)  # a node has no use for the number
-    return dataclasses.replace(alone, clients=nodes, client_data=lambda _: alone.client_data(0))
+    assert alone.recipe.row_ids
+    row_ids = partial(alone.recipe.row_ids, 0)
+    recipe = dataclasses.replace(alone.recipe, row_ids=lambda _: row_ids())
+    return dataclasses.replace(alone, clients=nodes, client_data=lambda _: alone.client_data(0), recipe=recipe)

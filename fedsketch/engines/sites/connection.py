@@ -13,7 +13,6 @@ from fedsketch.errors import FedsketchError
 from fedsketch.federation.hub import printable
 from fedsketch.federation.roster import TLS_NAME, Identity, Roster
 
-MOST_BYTES = 2**33  # in a message from the server, which may hold a model and its optimizer's state
 _FINAL = (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.UNIMPLEMENTED)
 
 
@@ -24,15 +23,18 @@ class Unreachable(FedsketchError):
 class Session:
     """One open stream."""
 
-    def __init__(self, call: Iterator[bytes], outbox: queue.SimpleQueue[bytes | None]) -> None:
-        self._messages, self._outbox = stream.messages_in(call, lambda: MOST_BYTES), outbox
+    def __init__(self, call: Iterator[bytes], outbox: queue.SimpleQueue[bytes | None], most_bytes: int) -> None:
+        self._messages, self._outbox = stream.messages_in(call, lambda: most_bytes), outbox
 
     def next_batch(self) -> Iterator[bytes]:
         """Waits for the server's next messages, and gives them as they arrive."""
-        for message in self._messages:
-            if not isinstance(message, bytes):
-                return
-            yield message
+        try:
+            for message in self._messages:
+                if not isinstance(message, bytes):
+                    return
+                yield message
+        except FedsketchError as fault:
+            raise Unreachable(f"hung up on the server, having {fault}") from None
         raise Unreachable("the server has hung up")
 
     def reply(self, batch: list[bytes]) -> None:
@@ -46,8 +48,8 @@ class Session:
 class Connection:
     """gRPC's channel connects again by itself, with pauses that grow to two seconds."""
 
-    def __init__(self, identity: Identity, roster: Roster) -> None:
-        self._address = roster.address
+    def __init__(self, identity: Identity, roster: Roster, most_bytes: int) -> None:
+        self._address, self._most_bytes = roster.address, most_bytes
         server, own = (card.certificate.encode() for card in (roster.server, identity.card))
         backoff = [(f"grpc.{name}_reconnect_backoff_ms", ms) for name, ms in (("initial", 200), ("max", 2000))]
         options = [*stream.OPTIONS, *backoff, ("grpc.ssl_target_name_override", TLS_NAME)]
@@ -65,7 +67,7 @@ class Connection:
         try:
             if problem := stream.mismatch(Greeting.read(next(call, b"")), greeting):
                 raise FedsketchError(printable(problem))
-            yield Session(call, outbox)
+            yield Session(call, outbox, self._most_bytes)
             outbox.put(None)
             with contextlib.suppress(grpc.RpcError, grpc.FutureTimeoutError, grpc.FutureCancelledError):
                 call.exception(timeout=2)  # so that the last reply is on its way before the process ends

@@ -1,6 +1,5 @@
 """A site's part in one run: its decision, its answers, and the results that it keeps."""
 
-import hashlib
 import json
 import logging
 import time
@@ -9,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from fedsketch.config import planning
-from fedsketch.config.preparation import outline_of
+from fedsketch.config.preparation import MAY_CHANGE, outline_of
 from fedsketch.config.sites import SiteFolder
 from fedsketch.engines.node import Node
 from fedsketch.engines.sites import proposal
@@ -44,13 +43,11 @@ class Participation:
             raise FedsketchError("the run has no id")
         site.policy.require_accepted(asked, plan, site.ledger.terms.delta)
         self.out = site.path / "runs" / self.id
-        # The site's own epsilon is that of one plan, so a run keeps its plan. Its learning rate may be changed.
-        self._terms = {
-            "plan": hashlib.sha256(repr((plan, wire.files_in(start))).encode()).hexdigest(),
-            "run": self.name.hex(),
-        }
-        self._earlier = json.loads((self.out / ACCEPTED).read_bytes()) if (self.out / ACCEPTED).exists() else {}
-        if self._earlier.get("plan", self._terms["plan"]) != self._terms["plan"]:
+        # The site's own epsilon is that of one plan and one split of its units, so a run keeps all that decides them.
+        fixed = json.dumps([plan.as_stored(), asked.model_dump(mode="json", exclude=MAY_CHANGE)], sort_keys=True)
+        self._terms = {"format": 1, "terms": sessions.digest_of_run(fixed, self.id, wire.files_in(start)).hex()}
+        self._is_accepted = (self.out / ACCEPTED).exists()
+        if self._is_accepted and json.loads((self.out / ACCEPTED).read_bytes()) != self._terms:
             raise FedsketchError("this site has taken part in a run with this id and another plan")
         self._node = Node(site.node(roster, site.path / ROSTER, asked))
         self._clients, self._outline = (
@@ -64,7 +61,7 @@ class Participation:
 
     def decide(self, asks: Callable[[str], bool]) -> None:
         """Raises unless the operator accepts the run, now or before the site was last started."""
-        if self._earlier == {"format": 1, **self._terms}:
+        if self._is_accepted:
             _LOG.info("going on with run %s", self.id)
             return
         clients = self._clients
@@ -72,14 +69,16 @@ class Participation:
         if not asks(proposal.describe(self._site, self._roster, self.id, facts, clients.setup.plan, clients.cost)):
             raise FedsketchError("the site's operator has declined the run")
         self.out.mkdir(parents=True, exist_ok=True)
-        write_whole(self.out / ACCEPTED, json.dumps({"format": 1, **self._terms}).encode())
-        self._earlier = {"format": 1, **self._terms}
+        write_whole(self.out / ACCEPTED, json.dumps(self._terms).encode())
+        self._is_accepted = True
         _LOG.info("accepted run %s", self.id)
 
     def answer(self, data: bytes) -> list[bytes]:
         kind, replica = wire.kind_of(data), self._clients.replica
         if kind == Kind.FINISH:
             return [self._finish(wire.decode(data))]
+        if kind != Kind.START and (self.out / folder.SUMMARY).exists():  # whose epsilon must stay true
+            raise FedsketchError("this site has stored the run's result, and answers no more of it")
         replies = list(self._node.handle(data))
         if kind != Kind.START:
             self._totals["download"] += len(data)
@@ -107,7 +106,7 @@ class Participation:
             metrics = (summary.held_out_scores(replica) or {}).get("metrics", {})
             folder.describe(self.out, self._outline.toml, clients.task.files)
             results.store(self.out, replica, clients.task, self._outline, metrics, totals)
-        # The run is over, so nothing more of it is answered.
-        self.is_finished, epsilon = True, rounded_up(plan.epsilon(replica.round) or 0)
+        self.is_finished = True
+        epsilon = rounded_up(json.loads((self.out / folder.SUMMARY).read_bytes())["epsilon"])
         _LOG.info("run %s has ended at epsilon %s. Its results are in %s", self.id, epsilon, self.out)
         return Message(Kind.FINISH, replica.round, {}).encode()

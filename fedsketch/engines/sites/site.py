@@ -1,5 +1,6 @@
 """A site's resident process: it stays connected, and answers the runs that it accepts."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Callable
@@ -31,18 +32,19 @@ class Site:
         self._run: Participation | None = None
         self._refusal: str | None = None  # of the run that was last proposed
 
+    def _connection(self) -> contextlib.closing[Connection]:
+        most_bytes = 10**6 * self._folder.policy.largest_message_mb
+        return contextlib.closing(Connection(self._folder.identity, self._roster, most_bytes))
+
     def check_connection(self) -> None:
-        connection = Connection(self._folder.identity, self._roster)
-        try:
-            with connection.session(self._greeting.model_copy(update={"only_checks": True})):
-                pass
-        finally:
-            connection.close()
+        greeting = self._greeting.model_copy(update={"only_checks": True})
+        with self._connection() as connection, connection.session(greeting):
+            pass
 
     def work(self) -> None:
         """Returns when a run has ended, and raises if it is refused, unless the site stays."""
-        connection, was_connected, said = Connection(self._folder.identity, self._roster), False, ""
-        try:
+        was_connected, said = False, ""
+        with self._connection() as connection:
             while True:
                 try:
                     with connection.session(self._greeting) as session:
@@ -56,8 +58,6 @@ class Site:
                     if str(error) != said:
                         _LOG.info("%s; trying again", said := str(error))
                     time.sleep(_PAUSE)
-        finally:
-            connection.close()
         if self._refusal:
             raise FedsketchError(f"this site takes no part: {self._refusal}")
 

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import sparse
 
-_UNITS_AT_ONCE = 4096
+_CELLS_AT_ONCE = 2**22  # so that memory does not grow with the product of the units and the cells
 _COUNT, _SQUARES = 0.1, 0.2  # the weights of a unit's count, and of its squared number of rows with each label
 
 
@@ -25,8 +25,9 @@ class UnitBound:
         ids, unit = np.unique(units, return_inverse=True)
         members = sparse.csr_array((np.ones(len(unit)), (unit, np.arange(len(unit)))), shape=(len(ids), len(unit)))
         total, scales = np.zeros(encoder.shape[1]), np.ones(len(ids))
-        for start in range(0, len(ids), _UNITS_AT_ONCE):
-            some = slice(start, start + _UNITS_AT_ONCE)
+        at_once = max(1, _CELLS_AT_ONCE // len(total))
+        for start in range(0, len(ids), at_once):
+            some = slice(start, start + at_once)
             vectors = (members[some] @ counts @ encoder).toarray()
             scales[some] = self.bound / np.linalg.norm(vectors, axis=1).clip(self.bound)
             total += scales[some] @ vectors

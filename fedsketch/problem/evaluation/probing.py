@@ -8,6 +8,7 @@ from fedsketch.problem.outputs import predict
 from fedsketch.problem.task import Task
 
 _ROWS = 2
+MOST_SCORES = 16
 
 
 @torch.no_grad()
@@ -19,7 +20,7 @@ def outputs_of(task: Task) -> int | tuple[str, ...]:
         with torch.random.fork_rng(devices=[]):
             model = task.build_model().cpu().eval()
             rows = mapped(task.client_data(0), lambda x: torch.zeros(_ROWS, *x.shape[1:], dtype=x.dtype))
-            return _classes(task, model, rows) or tuple(name for name in task.score(model, rows))
+            return _classes(task, model, rows) or tuple(task.score(model, rows))[:MOST_SCORES]
     except Exception:
         return ("loss",)
 

@@ -66,8 +66,9 @@ def read(
         labels_of: Callable[[Block, str], np.ndarray] = read_labels if classes is None else Categories(classes).labels
         block = None
         for block in filter(len, map(select, sheet.blocks(keep_empty))):
-            for parts, part in zip((numbers, hashes), _inputs(block, columns, doubts), strict=True):
-                parts.append(part)
+            as_numbers, as_hashes = _inputs(block, columns, doubts)
+            numbers.append(as_numbers)
+            hashes.append(as_hashes)
             targets += [labels_of(block, label)] if label else []
             persons += [persons_in(block, person)] if person else []
         if block:
