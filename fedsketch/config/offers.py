@@ -53,6 +53,8 @@ def with_offers(settings: Settings, offers: Mapping[str, Offer], sites: int) -> 
         found["columns"] = _common_columns(offers, settings.label)
     if settings.task == "csv" and given.get("unit", found["unit"]) == "person":
         found["person_column"] = next(filter(None, (offer.person_column for offer in offers.values())), None)
+    if not settings.privacy:  # which every site will refuse, and say why
+        return parse(found | given)
     alone = sites == 1 or any(offer.trust == "nobody" for offer in offers.values())
     found["noise"] = "worker" if alone or choose(settings).computes_on_workers(parse(found | given)) else "shared"
     if given.get("noise", found["noise"]) == "shared":

@@ -64,28 +64,35 @@ class Connection:
         outbox = queue.SimpleQueue[bytes | None]()
         open_stream = self._channel.stream_stream(f"/{stream.SERVICE}/{stream.METHOD}")
         call = open_stream(itertools.chain([greeting.encode()], iter(outbox.get, None)))
+        greeted = False
         try:
             if problem := stream.mismatch(Greeting.read(next(call, b"")), greeting):
                 raise FedsketchError(printable(problem))
+            greeted = True
             yield Session(call, outbox, self._most_bytes)
             outbox.put(None)
             with contextlib.suppress(grpc.RpcError, grpc.FutureTimeoutError, grpc.FutureCancelledError):
                 call.exception(timeout=2)  # so that the last reply is on its way before the process ends
         except grpc.RpcError as error:
-            raise self._explained(error) from None
+            raise self._explained(error, greeted) from None
         finally:
             outbox.put(None)
             call.cancel()
 
-    def _explained(self, error: grpc.RpcError) -> FedsketchError:
+    def _explained(self, error: grpc.RpcError, greeted: bool) -> FedsketchError:
         details = printable(error.details() or "")
         if error.code() in _FINAL:
             return FedsketchError(f"the server at {self._address} turns this site away: {details}")
         if "CERTIFICATE_VERIFY_FAILED" in details:
             return WrongPeer(f"what answers at {self._address} is not the roster's server")
-        if "UNKNOWN_CA" in details or "BAD_CERTIFICATE" in details:
-            return WrongPeer(f"the server at {self._address} does not have this site's key on its roster")
-        return Unreachable(f"no connection to {self._address}: {details.rpartition('last error: ')[2]}")
+        # TLS 1.3 tells a client nothing when its certificate is turned down.
+        hint = ". If this lasts, the server may not have this site's key on its roster"
+        is_shut_out = not greeted and any(
+            words in details for words in ("Socket closed", "reset by peer", "Broken pipe")
+        )
+        return Unreachable(
+            f"no connection to {self._address}: {details.rpartition('last error: ')[2]}{hint * is_shut_out}"
+        )
 
 
 class WrongPeer(Unreachable):
