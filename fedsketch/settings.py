@@ -16,6 +16,7 @@ from pydantic import Field
 from fedsketch.errors import FedsketchError
 
 FORMAT = 1
+_LONGEST_NAME = 255  # on the usual file systems
 PATHS = ("data_dir", "test_data", "schema_file", "ledger", "out", "roster", "site")
 OF_ONE_COMMAND = (
     "out",
@@ -176,10 +177,8 @@ class Settings(pydantic.BaseModel):
         name = str(info.field_name)
         if isinstance(value, bool) and not is_switch(name):
             raise ValueError("input should not be true or false")
-        if isinstance(value, str) and name in PATHS:
-            if not value.strip():
-                raise ValueError("input should be a path")
-            return Path(value).expanduser()
+        if isinstance(value, str | Path) and name in PATHS:
+            return _as_path(str(value))
         if name in OF_COLUMNS and value is not None:
             return _listed(value)
         if name == "unsketched" and value is not None:
@@ -249,6 +248,22 @@ class Settings(pydantic.BaseModel):
 def names_in(listed: str | None) -> list[str]:
     """The names in a setting that lists some, as a line of CSV: one that holds a comma is in quotation marks."""
     return [name.strip() for name in next(csv.reader([listed], skipinitialspace=True))] if listed else []
+
+
+def _as_path(text: str) -> Path:
+    """One that the file system can hold, and that a run's stored settings can name."""
+    if not text.strip() or "\0" in text:
+        raise ValueError("input should be a path")
+    try:
+        path = Path(text).expanduser()
+        longest = max(len(part.encode()) for part in path.absolute().parts)
+    except RuntimeError:
+        raise ValueError("there is no such home folder") from None
+    except UnicodeEncodeError:
+        raise ValueError("a name in its path is not valid UTF-8") from None
+    if longest > _LONGEST_NAME:
+        raise ValueError(f"name too long: the limit is {_LONGEST_NAME} bytes")
+    return path
 
 
 def _listed(value: Any) -> str:

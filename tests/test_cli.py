@@ -294,3 +294,12 @@ def test_flower_and_the_manual_list_every_setting():
     assert declared.keys() == names - {"engine", "ledger"}
     manual = (root / "docs" / "settings.md").read_text()
     assert not [name for name in names if f"`{name}`" not in manual]
+
+
+@pytest.mark.parametrize("flag", ["--out", "--ledger", "--data-dir"])
+@pytest.mark.parametrize(
+    ("path", "words"), [("~nobody-here/x", "home folder"), ("a" * 300, "255 bytes"), ("\udcff", "UTF-8")]
+)
+def test_a_path_that_cannot_be_used_is_refused_by_name(flag, path, words, capsys):
+    assert main(["run", flag, path]) == 2
+    assert words in capsys.readouterr().err

@@ -103,7 +103,7 @@ def test_the_summary_names_no_path_and_nothing_of_a_secret_cohort_or_the_number_
     assert "examples" not in one["settings"] and str(tmp_path) not in json.dumps(one)
     assert (one["settings"]["clients_per_round"], other["settings"]["seed"]) == (2, 1) and one["settings"]["lr"] > 0
     paths = dict.fromkeys(["data-dir", "test-data", "schema", "ledger", "out"], "/home/ward")
-    assert "ward" not in json.dumps(preparation._outline(parse(paths), "local").settings)
+    assert "ward" not in json.dumps(preparation.outline_of(parse(paths), "local").settings)
 
 
 @pytest.mark.parametrize("values", [{"batch_size": 9}, {"unit": "client", "clients_per_round": 3}], ids=str)

@@ -60,6 +60,11 @@ def node_for(index, count, own, task=None, **options):
     return Node(NodeConfig(index, count, parse(own), task, **options))
 
 
+def answering(node):
+    """The node as a local link takes it, with its refusals as replies."""
+    return types.SimpleNamespace(handle=lambda data: node.answer([data]))
+
+
 def federation(**values):
     return federation_on(None, **values)
 
@@ -79,7 +84,7 @@ def toy_task(seed=0, clients=3, changed=None):
         train_size=10 * clients,
         clients=clients,
         model="mlp",
-        recipe=Recipe(name="toy"),  # so it has the defaults of a built-in task: a clip norm of 0.1, and compression
+        recipe=Recipe(name="digits"),  # so it has the defaults of that task
     )
 
 

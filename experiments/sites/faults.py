@@ -1,4 +1,4 @@
-"""Runs one job after another while processes are killed and links fail. Whatever ends is started again, as by systemd."""
+"""Runs job after job while processes are killed and links fail. Whatever ends is started again, as by systemd."""
 
 import contextlib
 import functools

@@ -85,6 +85,8 @@ class _Run:
         self._play_stages(BEFORE)
         self._train(last, stop, goes_on)
         if self._server.replica.round == self._server.setup.plan.rounds and self.failure is None:
+            if self._server.setup.plan.stages:  # or a crash in one would lose the latest rounds
+                self.checkpoint()
             self._play_stages(AFTER, HELD_OUT)
 
     def _play_stages(self, *when: str) -> None:

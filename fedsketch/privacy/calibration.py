@@ -12,12 +12,11 @@ from fedsketch.privacy.stages import HELD_OUT
 _MARGIN = 1 - 1e-5  # of mu, so that rounding never takes a stage past the epsilon that it was sized for
 
 
-def _with_stages(plan: Plan, shares: Sequence[float], mu: float) -> Plan:
+def _with_stages(plan: Plan, shares: Sequence[float], mu: float, most: float = math.inf) -> Plan:
     """Each stage gets its share of mu squared, for a unit that appears at as many sites as it may."""
     reach = plan.mechanism.reach(plan.sites_per_unit) / (mu * _MARGIN)
-    sized = (
-        replace(stage, noise_multiplier=reach / math.sqrt(x)) for stage, x in zip(plan.stages, shares, strict=True)
-    )
+    multipliers = (min(max(reach / math.sqrt(share), accounting.LEAST_MULTIPLIER), most) for share in shares)
+    sized = (replace(stage, noise_multiplier=x) for stage, x in zip(plan.stages, multipliers, strict=True))
     return replace(plan, stages=tuple(sized))
 
 
@@ -29,12 +28,15 @@ def calibrated(plan: Plan, shares: Sequence[float], epsilon: float | None) -> Pl
     """
     if plan.noise is None:
         return plan
+    if epsilon is None and not shares:
+        return plan
     if epsilon is None and not plan.rounds:
         return _with_stages(plan, shares, plan.mechanism.reach(plan.sites_per_unit) / plan.noise_multiplier)
     if epsilon is None:
         rest = 1 - sum(x for stage, x in zip(plan.stages, shares, strict=True) if stage.when != HELD_OUT)
         alone = min(replace(plan, stages=()).epsilon() or 0, accounting.MOST_EPSILON)
-        return _with_stages(plan, shares, largest_mu(alone, plan.delta) / math.sqrt(rest)) if shares else plan
+        mu = largest_mu(alone, plan.delta) / math.sqrt(rest)
+        return _with_stages(plan, shares, mu, accounting.MOST_MULTIPLIER)
     plan = _with_stages(plan, shares, largest_mu(epsilon, plan.delta)) if shares else plan
     if not plan.rounds:
         return plan

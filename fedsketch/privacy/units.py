@@ -2,13 +2,15 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fedsketch.clipping.batches import Batch, size_of, take
-from fedsketch.privacy.randomness import Source
+
+if TYPE_CHECKING:
+    from fedsketch.privacy.randomness import Source
 
 _MISCOUNT = 1.5  # how many times the declared number of units there may really be
 TAIL = 7.0  # deviations, which are exceeded with a chance below 1e-10
@@ -29,7 +31,7 @@ class Rows(NamedTuple):
         index = mask.nonzero()[:, 0]
         return Rows.grouped(take(self.batch, index), None if self.units is None else self.units[index])
 
-    def sample(self, source: Source, rate: float) -> "Rows":
+    def sample(self, source: "Source", rate: float) -> "Rows":
         """Each unit with all its rows, independently with probability `rate`."""
         if rate == 1 or not size_of(self.batch):
             return self

@@ -131,7 +131,7 @@ def test_a_bad_flag_is_refused_before_torch_loads():
     commands = [
         "plan --epsilom 3", "plan --epsilon -1", "run --json", "audit --trials 3", "audit --trials x",
         "audit --confidence 95", "audit --confidence nan", "ledger", "ledger a --trust server", "ledger a --rounds 3",
-        "ledger a --epsilon 1 --unit person", "evaluate a --device tpu", "evaluate a --epsilon 3",
+        "ledger a --epsilon 1 --unit ward", "evaluate a --device tpu", "evaluate a --epsilon 3",
     ]  # fmt: skip
     code = (
         "import sys\nfrom fedsketch.cli import main\n"

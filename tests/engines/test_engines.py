@@ -24,6 +24,7 @@ STATEFUL = [*COMMON, "--rounds=4", "--method=sketched-sgd", "--redraw-partition"
 STATEFUL += ["--noise=worker", "--unsketched=*.bias"]
 # Four exchanges a round, among a cohort that changes.
 SECURE = [*COMMON, "--rounds=30", "--noise=shared", "--unit=client", "--clients=8", "--clients-per-round=6"]
+SECURE += ["--method=one_bit:OneBit", "--optimizer=adabelief:AdaBelief"]
 CLIENT = [sys.executable, "-m", "fedsketch.client"]
 FLOWER = [sys.executable, "-m", "fedsketch", "run", "--engine=flower"]
 
@@ -77,8 +78,11 @@ def test_clients_memories_pass_from_mpi_to_flower_which_runs_from_the_wheel(whee
     assert_as_local(out, STATEFUL, "flower")
 
 
-def test_secure_sums_over_cohorts_survive_ctrl_c_on_flower_and_on_mpi(tmp_path):
+def test_plug_ins_and_secure_sums_over_cohorts_survive_ctrl_c_on_flower_and_on_mpi(tmp_path, monkeypatch):
     out = tmp_path / "out"
+    for example in ("one_bit.py", "adabelief.py"):
+        shutil.copy(ROOT / "examples" / example, tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
     code, log = run([*FLOWER, *SECURE, "--out=out"], tmp_path, ctrl_c_when=lambda: rounds_begun(out) >= 2)
     assert code == 130 and "--resume" in log.splitlines()[-1], log
     first = rounds_begun(out)

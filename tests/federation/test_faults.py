@@ -19,7 +19,7 @@ from fedsketch.config.preparation import prepare
 from fedsketch.engines import local
 from fedsketch.engines.driver import drive
 from fedsketch.federation import checkpoints, wire
-from fedsketch.federation.hub import Done, Hub
+from fedsketch.federation.hub import Done, Hub, Link
 from fedsketch.federation.server import Server
 from fedsketch.federation.wire import Kind
 from fedsketch.privacy import accounting
@@ -30,7 +30,7 @@ RUN = {"rounds": 12, "batch-size": 15, "compression": 2, "noise-multiplier": 2, 
 REPEATABLE = RUN | {"repeatable-noise": True}
 
 
-class Network:
+class Network(Link):
     """Three nodes. Letters to those in `stalled` wait, and those in `offline` are not listed."""
 
     def __init__(self):
@@ -234,7 +234,7 @@ def test_a_resume_that_could_misstate_epsilon_is_refused(tmp_path):
     for spoiled, words in {
         journal[:-1]: "spent is unknown",
         journal[:50]: "in format None",
-        journal.replace(b'"format": 1', b'"format": 2'): "in format 2",
+        journal.replace(b'"format": 1', b'"format": 3'): "in format 3",
     }.items():
         (tmp_path / "journal").write_bytes(spoiled)
         with pytest.raises(FedsketchError, match=words):

@@ -10,7 +10,7 @@ from fedsketch import FedsketchError, Task
 from fedsketch.config.nodes import NodeConfig
 from fedsketch.config.preparation import prepare
 from fedsketch.engines.node import Node
-from fedsketch.federation.hub import Done, Hub
+from fedsketch.federation.hub import Done, Hub, Link
 from fedsketch.optim import Adam, Yogi
 from fedsketch.settings import parse
 from tests.small_runs import CLIENTS, LOSS, USUAL, datasets, flat, network, trained
@@ -74,7 +74,7 @@ def test_a_stopped_run_goes_on_with_its_moments(tmp_path, optimizer):
     assert trained(tmp_path / "parts", optimizer=optimizer, resume=True, **NOISY)[0].equal(whole)
 
 
-class Nodes:
+class Nodes(Link):
     """A link to the nodes that are in `online`."""
 
     def __init__(self):

@@ -17,6 +17,7 @@ from fedsketch.privacy import accounting
 from fedsketch.privacy.ledger import Ledger, LedgerTerms
 from fedsketch.privacy.mechanisms.base import Spec
 from fedsketch.privacy.plan import Plan
+from fedsketch.problem.recipe import Recipe
 from fedsketch.settings import parse, read_file
 from tests.gaussians import assert_deviation
 from tests.wiring import (
@@ -124,7 +125,7 @@ def test_cyclic_cohorts_give_each_client_one_turn_a_cycle_under_one_hash():
 )
 def test_public_cohorts_take_turns_by_default_where_they_can(values, cohorts):
     asked = parse({"task": "csv", "unit": "client", "clients": 2000} | values)
-    settings = resolve(asked, choose(asked), 0)
+    settings = resolve(asked, choose(asked), dataclasses.replace(toy_task(), recipe=Recipe(name="csv")))
     assert (settings.cohorts, settings.bands) == (cohorts, None)
     assert settings.compression == ("auto" if settings.privacy else 1)
 

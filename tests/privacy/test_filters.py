@@ -81,12 +81,22 @@ def test_gaussians_too_close_to_tell_apart_have_epsilon_zero():
 )
 def test_unsampled_rounds_fit_to_the_last_one(tmp_path, unit, share, epsilon, gain):
     ledger = Ledger.create(tmp_path / "a", LedgerTerms(epsilon, DELTA, unit, "nobody"))
-    steps = room(ledger, 200, 1.0)
+    assert ledger.charge(Release(200, 1.0, 1))
+    steps = 1 + room(ledger, 200, 1.0)
     assert exact_delta(steps**0.5 / 200, epsilon) <= share * DELTA < exact_delta((steps + 1) ** 0.5 / 200, epsilon)
     assert steps / renyi_room(ledger.terms, 200, 1.0) == pytest.approx(gain, abs=0.002)
-    assert ledger.charge(Release(200, 1.0, steps - 4)) and ledger.charge(Release(100, 1.0, 1))
+    assert ledger.charge(Release(200, 1.0, steps - 5)) and ledger.charge(Release(100, 1.0, 1))
     assert not ledger.charge(Release(200, 1.0, 1)) and not ledger.charge(Release(1000, 0.01, 1))
     assert 0.999 < ledger.statement()[0] <= 1
+
+
+def test_a_first_run_that_needs_all_of_delta_gets_it_and_leaves_none_for_sampled_runs(tmp_path):
+    ledger = Ledger.create(tmp_path / "a", LedgerTerms(1, DELTA, "example", "nobody"))
+    steps = room(ledger, 200, 1.0)
+    assert exact_delta(steps**0.5 / 200, 1) <= DELTA < exact_delta((steps + 1) ** 0.5 / 200, 1)
+    assert ledger.charge(Release(200, 1.0, 1), planned=[Release(200, 1.0, steps)])
+    assert not ledger.charge(Release(1000, 0.01, 1))
+    assert ledger.charge(Release(200, 1.0, steps - 1)) and not ledger.charge(Release(200, 1.0, 1))
 
 
 def test_the_first_release_fixes_the_filters(tmp_path):

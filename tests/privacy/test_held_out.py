@@ -15,7 +15,7 @@ from fedsketch.privacy.stages import is_held_out
 from fedsketch.problem.evaluation import Evaluation
 from fedsketch.queries.data import ClientData
 from tests.staged import clients_for, job_for, marked_task, play, values_with
-from tests.wiring import CPU, around_local_noise, node_for
+from tests.wiring import CPU, answering, around_local_noise, node_for
 
 EVALUATION = 3
 
@@ -129,8 +129,7 @@ def test_files_that_a_nodes_own_code_reads_also_name_the_credit(tmp_path):
     for content, moves in ((b"one", TRAINING), (b"other", [EVALUATION])):
         job = job_for(dataclasses.replace(marked_task(clients=1), files={"scale": content}), noise="worker")
         node = node_for(0, 1, {"ledger": site.ledger.path}, lambda settings, files: marked_task(clients=1))
-        node.handle = lambda data, node=node: node.answer([data])
-        play(job.server, LocalLink([node]), moves)
+        play(job.server, LocalLink([answering(node)]), moves)
         costs.append(site.ledger.statement()[0])
     assert costs[1] == pytest.approx(2 * costs[0], rel=2e-3)
 

@@ -305,7 +305,7 @@ def test_secret_draws_never_repeat_and_ignore_every_seed():
         draws.append(noise_of(PLAN, 0, 0))
     assert_deviation(torch.stack(draws).sum(0), 3**0.5)
     data = ClientData(with_data(toy_task(), 0, (torch.arange(1000),)), PLAN, CPU)
-    assert not torch.equal(data.sample(0, 0, 0)[0], data.sample(0, 0, 0)[0])
+    assert not torch.equal(data.sample(0, 0, 0).batch[0], data.sample(0, 0, 0).batch[0])
 
 
 def test_repeatable_draws_repeat_but_differ_between_clients_and_rounds():

@@ -106,13 +106,20 @@ def test_a_noise_multiplier_is_the_trainings_and_the_stages_come_on_top():
     assert alone.epsilon() == pytest.approx(closed_form(1 / 16), rel=1e-3)
 
 
+@pytest.mark.parametrize("multiplier", [0.1, 1000])
+def test_no_multiplier_that_training_allows_is_refused_for_its_stages(multiplier):
+    plan = job_for(marked_task(), noise_multiplier=multiplier).server.setup.plan
+    assert all(0.1 <= stage.noise_multiplier <= 1000 for stage in plan.stages) and 0 < plan.epsilon() < math.inf
+
+
 @pytest.mark.parametrize(("noise", "times"), [("server", 1), ("worker", 2), ("shared", math.sqrt(4 / 2))])
 def test_each_stage_has_its_own_noise_in_real_messages(noise, times):
     job = job_for(marked_task(cells=30_000, empty=range(4)), noise=noise, clip_norm=0.01)
     link, stages = Recording([clients_for(job)]), job.server.setup.plan.stages
     totals = [outcome.total.parts["table"] for outcome in play(job.server, link, [0, 1, 2])]
     for stage, total in zip(stages, totals, strict=False):
-        assert_deviation(total, times * stage.noise_multiplier)
+        step = stage.noise_multiplier / 2**0.5 / 4 * (noise == "shared")  # of the secure sum's grid, which is filled in
+        assert_deviation(total + step * (torch.rand_like(total) - 0.5), times * stage.noise_multiplier)
     assert torch.stack(totals).corrcoef().triu(1).abs().max() < 0.04
     for upload in (wire.decode(x) for x in link.received if noise == "worker" and wire.kind_of(x) == wire.Kind.UPLOAD):
         assert_deviation(upload.tensors["table"], stages[upload.round - 3].noise_multiplier)

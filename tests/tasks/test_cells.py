@@ -78,6 +78,11 @@ def test_a_stray_quotation_mark_never_swallows_a_row(tmp_path, text):
     assert "line 2: a quotation mark" in rows_of(tmp_path / "a.csv", text)
 
 
+def test_a_text_may_end_in_a_line_break_and_two_ditto_marks_are_no_text(tmp_path):
+    assert rows_of(tmp_path / "a.csv", '"so, well, yes\n",2,3\n') == [(2, "so, well, yes", "2", "3")]
+    assert "a quotation mark" in rows_of(tmp_path / "a.csv", '",2,3\n",5,6\n')
+
+
 def test_what_is_too_large_is_refused(tmp_path, monkeypatch):
     assert "more than 131,072 characters" in rows_of(tmp_path / "a.csv", f"1,2,{'x' * 140_000}\n")
     monkeypatch.setattr(delimited, "LONGEST_LINE", 9)

@@ -26,7 +26,7 @@ def seen(folder, names, ledger, clients, unit="client", nodes=1):
     server.open_round()
     replies = node.answer([server.start(), *server.calls(range(clients))])
     replies = tuple(x[:24] if wire.kind_of(x) == wire.Kind.UPLOAD else x for x in replies)
-    return replies, node.clients and [len(node.clients.worker.query._data.of(c)[0]) for c in range(clients)]
+    return replies, node.clients and [len(node.clients.worker.query.data.of(c).batch[0]) for c in range(clients)]
 
 
 @pytest.mark.filterwarnings("ignore")

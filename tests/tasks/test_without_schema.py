@@ -14,7 +14,7 @@ from fedsketch.federation import wire
 from fedsketch.privacy.ledger import Ledger, LedgerTerms
 from fedsketch.settings import parse
 from tests.staged import clients_for, play, sums_of
-from tests.wiring import node_for
+from tests.wiring import answering, node_for
 
 TABLE = {"task": "csv", "label": "ill", "classes": "no,yes", "person_column": "patient", "device": "cpu"}
 SERVER = TABLE | {"columns": "age,ward", "clients": 2, "noise": "worker", "rounds": 2}
@@ -59,7 +59,6 @@ def site(folder, number, **own):
     ledger = Ledger.create(folder / f"{name}.ledger", LedgerTerms(9, 1e-5, "person", "nobody"))
     files = {"data_dir": write(folder / f"{name}.csv", rows_of(name)), "ledger": ledger.path}
     node = node_for(number, 2, TABLE | files | own)
-    node.handle = lambda data: node.answer([data])
     return node, ledger
 
 
@@ -68,7 +67,7 @@ def test_a_server_with_no_data_trains_real_nodes_as_the_plan_foretells(tmp_path,
     values = SERVER | {"epsilon": 8, "out": tmp_path / "run"}
     assert main(["plan", "--json", *(f"--{key.replace('_', '-')}={value}" for key, value in values.items())]) == 0
     forecast = json.loads(capsys.readouterr().out)
-    driver.drive(prepare(parse(values), "local"), LocalLink([north, south]), quiet=True)
+    driver.drive(prepare(parse(values), "local"), LocalLink(map(answering, (north, south))), quiet=True)
     summary = json.loads((tmp_path / "run" / "summary.json").read_text())
     assert (summary["unit"], summary["updates"], summary["epsilon"]) == ("person", 2, forecast["epsilon"])
     assert summary["upload_bytes"] == forecast["upload_bytes"]

@@ -40,7 +40,8 @@ def server_task(model: nn.Module, weights: Mapping[str, Tensor], clients: int, e
         score=_elsewhere,
         client_data=_elsewhere,
         train_size=examples,
-        recipe=Recipe(defaults={"holdout": 0.0}),  # it cannot tell what the model predicts
+        # It cannot tell what the model predicts, so it neither scores it nor sizes the clip norm to it.
+        recipe=Recipe(name="flower", defaults={"holdout": 0.0}),
         clients=clients,
         files={_FROZEN: safetensors.torch.save(frozen)} if frozen else {},
     )

@@ -167,7 +167,9 @@ class _Body:
         delimiter = re.escape(self.delimiter)
         quoted = re.compile(rf'(?<![^{delimiter}]) *"(?:[^"]|"")*"(?![^{delimiter}\n])')
         whole = [self._named <= quoted.sub("", text).count(self.delimiter) + 1 <= self._width for text in lines]
-        if self._width > 1 and (any(whole[1:-1]) or (whole[0] and whole[-1])):
+        # A text that ends in a line break leaves its closing mark alone on a line. Two ditto marks would each be alone.
+        alone = [re.match(rf'"{delimiter}', text) for text in (lines[0], lines[-1])]
+        if self._width > 1 and (any(whole[1:-1]) or (whole[0] and whole[-1] and (alone[0] or not alone[1]))):
             raise self._error(
                 line,
                 f"a quotation mark joins the lines up to {line + len(lines) - 1}, which look like rows of their own: "

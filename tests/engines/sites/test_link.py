@@ -97,9 +97,9 @@ def test_a_site_is_turned_away_once_its_key_has_left_the_roster(group, capsys, c
 
 
 def test_another_release_is_named(group):
-    with listening(group), pytest.raises(FedsketchError, match=r"and the site 0\.0\.1: install the same"):
-        with session_of(group, "site00", release="0.0.1"):
-            pass
+    refused = pytest.raises(FedsketchError, match=r"and the site 0\.0\.1: install the same")
+    with listening(group), refused, session_of(group, "site00", release="0.0.1"):
+        pass
 
 
 def test_a_caller_without_a_certificate_reaches_nothing(group):
