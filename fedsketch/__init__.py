@@ -7,11 +7,12 @@ from fedsketch.errors import FedsketchError
 
 if TYPE_CHECKING:
     from fedsketch.clipping import Clipper, register_rule, replace_batch_norm
+    from fedsketch.prediction import load
     from fedsketch.problem.task import Task
     from fedsketch.tasks import named_task as load_task
     from fedsketch.training import train
 
-__all__ = ["Clipper", "FedsketchError", "Task", "load_task", "register_rule", "replace_batch_norm", "train"]
+__all__ = ["Clipper", "FedsketchError", "Task", "load", "load_task", "register_rule", "replace_batch_norm", "train"]
 __version__ = "0.1.0"
 
 
@@ -21,6 +22,8 @@ def __getattr__(name: str) -> Any:
         return import_module("fedsketch.sketch")
     if name == "Task":
         return import_module("fedsketch.problem.task").Task
+    if name == "load":
+        return import_module("fedsketch.prediction").load
     if name == "load_task":
         return import_module("fedsketch.tasks").named_task
     if name == "train":

@@ -13,7 +13,7 @@ from fedsketch.settings import Settings, choices, flag_name, is_switch, parse, r
 
 _TRUSTS = ("nobody", "secure-sum", "server")
 _WITH_SETTINGS = ("run", "describe", "serve", "plan", "audit")
-_OF_EVALUATE = ("task", "test_data", "data_dir", "device")
+_OF_EVALUATE = ("task", "test_data", "data_dir", "encoding", "device")
 
 
 class Parser(argparse.ArgumentParser):
@@ -152,6 +152,13 @@ def _parser() -> Parser:
     )
 
     _add_deployment(command)
+
+    predict = command("predict", "use a finished run's model on a table or on pictures")
+    predict.add_argument("run", type=Path, metavar="RUN", help="the run's folder")
+    predict.add_argument("data", type=Path, metavar="INPUT", help="a table, a picture, or a folder of pictures")
+    predict.add_argument("--out", type=Path, metavar="FILE", help="the CSV file to write (default: print it)")
+    predict.add_argument("--keep", metavar="NAMES", help="columns to copy to the result, separated by commas")
+    predict.add_argument("--encoding", help="of a CSV file, such as cp1252 or utf-16 (default: utf-8)")
 
     evaluate = command("evaluate", "score a finished run's model on a test set")
     evaluate.add_argument("run", type=Path, metavar="RUN", help="the run's folder")

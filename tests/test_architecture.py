@@ -23,7 +23,7 @@ FLOORS = [
     ["federation"],
     ["distributed", "sketchedsgd"],
     ["reports", "tasks"],
-    ["config"],
+    ["config", "prediction"],
     ["engines"],
     ["commands", "training"],
     ["cli"],
@@ -31,7 +31,16 @@ FLOORS = [
 ]
 FLOOR_OF = {room: floor for floor, rooms in enumerate(FLOORS) for room in rooms}
 PUBLIC = {
-    "fedsketch": ["Clipper", "FedsketchError", "Task", "load_task", "register_rule", "replace_batch_norm", "train"],
+    "fedsketch": [
+        "Clipper",
+        "FedsketchError",
+        "Task",
+        "load",
+        "load_task",
+        "register_rule",
+        "replace_batch_norm",
+        "train",
+    ],
     "fedsketch.sketch": ["CSVec", "TopHCS"],
     "fedsketch.methods": ["Method", "WorkerMethod"],
     "fedsketch.optim": ["Adam", "Optimizer", "Yogi"],

@@ -1,6 +1,6 @@
 """From settings to a server that is ready to start. All that can be refused is, before anything is written or sent."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedsketch.clipping.batches import mapped, take
@@ -107,8 +107,10 @@ def prepare(settings: Settings, engine: str, task: Task | None = None, objects: 
         plan = planning.make_plan(settings, task)
         settings = with_learning_rate(settings, chosen, task, plan)
     server = Server(build(settings, plan, chosen), task, device)
+    outline = outline_of(settings, engine)
     if settings.roster:
-        server.keyring = roster.read(roster.Roster, settings.roster).keyring()
+        members = roster.read(roster.Roster, settings.roster)
+        server.keyring, outline = members.keyring(), replace(outline, sites=tuple(members.names))
     check_plugins(server.replica)
     if task.test_data is not None and settings.unit != "client":
         # A model that mixes examples is refused here, on public data, before any client runs it.
@@ -117,7 +119,7 @@ def prepare(settings: Settings, engine: str, task: Task | None = None, objects: 
         settings=settings,
         task=task,
         server=server,
-        outline=outline_of(settings, engine),
+        outline=outline,
         out=settings.out or folder.fresh_folder(),
         resumes=stored is not None,
         timeout=settings.timeout,

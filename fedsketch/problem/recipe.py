@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from fedsketch.clipping.batches import Batch, LossFn
+from fedsketch.problem.description import Description
 from fedsketch.problem.statistic import Statistic
 
 
@@ -32,4 +33,4 @@ class Recipe:
     label_scale: Callable[[nn.Module], tuple[float, float]] | None = None  # a numeric label's centre and spread
     in_label_units: Callable[[nn.Module, Batch], tuple[Any, Tensor]] | None = None  # predictions and labels, if scaled
     row_ids: Callable[[int], Tensor] | None = None  # a client's, if its rows differ from one reading to the next
-    describe: Callable[[nn.Module], Mapping[str, Any]] | None = None  # what the report says of the model and its data
+    describe: Callable[[nn.Module], Description] | None = None  # what the report says of the model and its data

@@ -15,11 +15,29 @@ from fedsketch.errors import FedsketchError
 from fedsketch.federation.checkpoints import JOURNAL, write_whole
 
 SETTINGS, MODEL, SUMMARY = "settings.toml", "model.safetensors", "summary.json"
+PAGE = "report.html"
 
 
 def holds_a_run(out: Path) -> bool:
     stored = any((out / name).exists() for name in (JOURNAL, SETTINGS, MODEL, SUMMARY))
     return stored or any(out.glob("events.out.tfevents.*"))
+
+
+def require_finished(run: Path) -> None:
+    if not run.is_dir():
+        raise FedsketchError(f"{run} is not a finished run: there is no such folder")
+    for name in (SETTINGS, MODEL):
+        if not (run / name).is_file():
+            advice = ". Finish it with --resume" * (run / JOURNAL).exists()
+            raise FedsketchError(f"{run} is not a finished run: it has no {name}{advice}")
+
+
+def load_weights(run: Path, model: nn.Module) -> None:
+    try:
+        model.load_state_dict(safetensors.torch.load_file(run / MODEL))
+    except (OSError, RuntimeError, safetensors.SafetensorError) as error:
+        reason = " ".join(str(error).split())[:300]
+        raise FedsketchError(f"cannot load {run / MODEL} into the task's model: {reason}") from None
 
 
 def beside(out: Path) -> Path:

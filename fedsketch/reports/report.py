@@ -17,7 +17,7 @@ from fedsketch.federation.server import Server
 from fedsketch.privacy.stages import Stage
 from fedsketch.problem.scoring import mean_scores
 from fedsketch.problem.task import Task
-from fedsketch.reports import compressibility, history, results, summary
+from fedsketch.reports import compressibility, description, folder, history, results, summary
 from fedsketch.reports.charts import Charts
 from fedsketch.reports.outline import Outline
 from fedsketch.reports.statement import rounded_up
@@ -97,7 +97,7 @@ class Report:
             return self._metrics
         began, done = time.perf_counter(), self._server.replica.round
         held_out = summary.held_out_scores(self._server.replica) or {"metrics": {}}
-        self._metrics = held_out["metrics"] | mean_scores(self._task, self._server.replica.model)
+        self._metrics = mean_scores(self._task, self._server.replica.model) or held_out["metrics"]
         epsilon = self._plan.epsilon(done)
         self._totals["history"] = [*(x for x in self._totals["history"] if x["round"] < done), self.record()]
         scalars = {f"test/{name}": value for name, value in self._metrics.items()}
@@ -130,12 +130,18 @@ class Report:
             )
 
     def finish(self, kernels: set[str]) -> None:
-        """Stores the model and the summary, and prints the result and the privacy statement."""
+        """Stores the results, and prints the result and the privacy statement."""
         metrics = self.evaluate()
         totals, replica = self.totals() | {"kernels": kernels}, self._server.replica
         stored = results.store(self._out, replica, self._task, self._outline, metrics, totals)
         if self._quiet:
             return
-        for paragraph in (summary.result(stored, metrics), *summary.statement(replica, self._task, self._outline)):
+        paragraphs = [summary.result(stored.summary, stored.metrics)]
+        if stored.facts and not self._plan.rounds:
+            print("\n" + description.table(stored.facts))
+            paragraphs = [description.basis(stored.facts), *stored.facts.notes]
+        for paragraph in (*paragraphs, *summary.statement(replica, self._task, self._outline)):
             print("\n" + textwrap.fill(paragraph, 100))
+        if stored.facts:
+            print(f"\nThe report is {(self._out / folder.PAGE).resolve()}", end="")
         print(f"\nResults are in {self._out.resolve()}", flush=True)

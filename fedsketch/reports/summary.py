@@ -25,9 +25,8 @@ def size(count: float) -> str:
 
 def headline(metrics: dict[str, float]) -> str:
     """The one metric that progress lines show."""
-    name = next(
-        (name for name in ("perplexity", "auroc", "accuracy", "r2") if name in metrics), next(iter(metrics), None)
-    )
+    ranked = ["auroc", "accuracy"] if "true_rate" in metrics else ["accuracy", "auroc"]  # with two classes, or more
+    name = next((name for name in ("perplexity", *ranked, "r2") if name in metrics), next(iter(metrics), None))
     if name is None:
         return "no test set"
     return f"accuracy {metrics[name]:.1%}" if name == "accuracy" else f"{name} {metrics[name]:.4g}"

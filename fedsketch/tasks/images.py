@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,6 +14,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from fedsketch.errors import FedsketchError
+from fedsketch.problem.description import Description
 from fedsketch.problem.recipe import Recipe
 from fedsketch.problem.task import Task
 from fedsketch.tasks import networks, schemas
@@ -24,6 +26,7 @@ from fedsketch.tasks.pictures import SUFFIXES, Pictures
 from fedsketch.tasks.request import Request
 from fedsketch.tasks.roster import Roster
 
+MODELS = ("cnn", "linear", "mlp")
 _LARGEST_DERIVED_SIDE = 64
 _Side = Annotated[int, Field(ge=1, le=1024)]
 
@@ -37,7 +40,7 @@ class Schema(schemas.Strict):
 
 
 def load(request: Request) -> Task:
-    model = request.model(("cnn", "linear", "mlp"))
+    model = request.model(MODELS)
     schema = schemas.resolve(request, Schema, _derive)
     roster = Roster[Path | None](request, partial(_clients, schema), partial(_read, schema), None)
     test_data = None
@@ -46,19 +49,19 @@ def load(request: Request) -> Task:
         if not len(test_data[0]):
             raise FedsketchError(f"{path} holds no pictures")
     return Task(
-        build_model=partial(_network, model, schema),
+        build_model=partial(network, model, schema),
         loss=cross_entropy,
         score=score,
         test_data=test_data,
         model=model,
         example="a picture",
-        recipe=Recipe(outputs=len(schema.classes)),
+        recipe=Recipe(outputs=len(schema.classes), describe=partial(_describe, schema)),
         files=schemas.files_of(schema),
         **roster.fields(),
     )
 
 
-def _network(model: str, schema: Schema) -> nn.Module:
+def network(model: str, schema: Schema) -> nn.Module:
     if model == "cnn":
         return networks.cnn(schema.channels, len(schema.classes))
     inputs = schema.channels * schema.height * schema.width
@@ -96,14 +99,28 @@ def _read(schema: Schema, folder: Path | None) -> tuple[Tensor, Tensor]:
     what = f"{len(pictures):,} pictures of {schema.width} x {schema.height} in {folder}"
     require_room(4 * math.prod(shape), what, "lower the schema's height and width")
     warn_of_equal_files(path for path, _ in pictures)
-    pixels = np.empty(shape, np.uint8)
-    for row, (path, _) in zip(pixels, pictures, strict=True):
+    pixels = pixels_of([path for path, _ in pictures], schema, reader)
+    reader.warn()
+    return scale(pixels), torch.tensor([label for _, label in pictures], dtype=torch.int64)
+
+
+def pixels_of(paths: Sequence[Path], schema: Schema, reader: Pictures) -> Tensor:
+    """From 0 to 255, by picture and channel, in the schema's size."""
+    pixels = np.empty((len(paths), schema.channels, schema.height, schema.width), np.uint8)
+    for row, path in zip(pixels, paths, strict=True):
         image = reader.open(path).convert("L" if schema.channels == 1 else "RGB")
         image = image.resize((schema.width, schema.height), Image.Resampling.BICUBIC)
         row[:] = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
-    reader.warn()
-    labels = torch.tensor([label for _, label in pictures], dtype=torch.int64)
-    return torch.from_numpy(pixels).float().div_(127.5).sub_(1), labels
+    return torch.from_numpy(pixels).float()
+
+
+def scale(pixels: Tensor) -> Tensor:
+    return pixels.div_(127.5).sub_(1)
+
+
+def _describe(schema: Schema, model: nn.Module) -> Description:
+    public = f"The size of the pictures, and the classes: {', '.join(schema.classes)}"
+    return Description(classes=schema.classes, public=[public])
 
 
 def _derive(folder: Path) -> dict[str, Any]:

@@ -68,6 +68,12 @@ def stored(request: Request, kind: type[Schema], name: str) -> Schema | None:
     return None
 
 
+def of_run(run: Path, kind: type[Schema], name: str = FILE) -> Schema:
+    if not (path := run / name).is_file():
+        raise FedsketchError(f"{run} has no {name}, which says how the model reads its inputs")
+    return checked(kind, _parsed(read_text(path), str(path)), str(path))
+
+
 def checked(kind: type[Schema], values: dict[str, Any], where: str) -> Schema:
     try:
         return kind(**values)

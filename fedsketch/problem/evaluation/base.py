@@ -10,12 +10,13 @@ import torch
 from scipy import sparse
 from torch import Tensor, nn
 
-from fedsketch.clipping.batches import Batch
+from fedsketch.clipping.batches import Batch, size_of
 from fedsketch.errors import FedsketchError
 from fedsketch.problem.evaluation.bounding import UnitBound
 from fedsketch.problem.evaluation.histograms import Histogram, Observed, Tally
 from fedsketch.problem.evaluation.intervals import Metrics, estimates, value_of
 from fedsketch.problem.evaluation.outputs import RowValues
+from fedsketch.problem.scorer import MOST_ROWS, rows_for
 from fedsketch.problem.statistic import Statistic, Tensors
 
 Curves = dict[str, tuple[np.ndarray, np.ndarray]]  # the x and the y of each
@@ -58,15 +59,14 @@ class Evaluation(Statistic):
     def cells(self, model: nn.Module) -> int:
         return sum(each.cells for each in self._histograms) + self._units.extra_cells
 
-    def _usable(self, model: nn.Module, batch: Batch) -> tuple[np.ndarray, list[Observed]]:
+    def _usable(self, model: nn.Module, values: np.ndarray) -> tuple[np.ndarray, list[Observed]]:
         """Which rows have finite values, and what they count for."""
-        values = self.row_values(model, batch)
         usable = np.isfinite(values).all(1)
         with np.errstate(all="ignore"):
             return usable, self._observe(model, values[usable])
 
     def bounded_sum(self, model: nn.Module, batch: Batch, units: Tensor) -> Tensor:
-        usable, observed = self._usable(model, batch)
+        usable, observed = self._usable(model, self.row_values(model, batch))
         if not usable.any():
             return torch.zeros(self.cells(model), dtype=torch.float64)
         counts = sparse.hstack([each.count(*seen) for each, seen in zip(self._histograms, observed, strict=True)])
@@ -97,9 +97,17 @@ class Evaluation(Statistic):
     def exact(self, model: nn.Module, batch: Batch) -> dict[str, Any]:
         """The same metrics and curves with no noise, bins or bound, as `as_data` gives them. Each row is a unit.
 
-        This is for a public test set, and for a site's own eyes. It is not private.
+        This is for a site's own eyes. It is not private.
         """
-        usable, observed = self._usable(model, batch)
+        return self._exactly(model, self.row_values(model, batch))
+
+    def on_public(self, model: nn.Module, batch: Batch) -> dict[str, Any]:
+        """`exact` for a public test set, whose rows need not be kept from each other."""
+        passes = (rows_for(model, batch, start, MOST_ROWS) for start in range(0, size_of(batch), MOST_ROWS))
+        return self._exactly(model, torch.cat([self._values(model, rows) for rows in passes]).cpu().numpy())
+
+    def _exactly(self, model: nn.Module, values: np.ndarray) -> dict[str, Any]:
+        usable, observed = self._usable(model, values)
         if not usable.any():
             return as_data(_packed({}, {}, 0))
         tallies = [Tally.exact(*seen) for seen in observed]

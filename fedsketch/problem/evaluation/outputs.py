@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
+def evaluating(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     try:
         model.eval()
@@ -72,7 +72,7 @@ class RowValues:
 
         # In a random order, one more row moves at most one other: a second guard, should a place ever matter.
         order = np.random.default_rng().permutation(size).tolist()
-        with _evaluating(model), kernels.in_use():
+        with evaluating(model), kernels.in_use():
             for group, result in in_full_groups(order, width, attempt):
                 if isinstance(result, Exception):
                     failure = result
@@ -90,7 +90,7 @@ class RowValues:
         key, shapes = (form_of(like), fixed), self._shapes.setdefault(model, {})
         if key not in shapes:
             try:
-                with _evaluating(model):
+                with evaluating(model):
                     shapes[key] = self._vet(model, mapped(take(like, slice(0)), lambda x: x.to(_device_of(model))))
             except Exception as error:
                 _log.warning("each held-out row gets a pass of its own, which is correct but slow: %s", error)

@@ -20,12 +20,13 @@ def outputs_of(task: Task) -> int | tuple[str, ...]:
         with torch.random.fork_rng(devices=[]):
             model = task.build_model().cpu().eval()
             rows = mapped(task.client_data(0), lambda x: torch.zeros(_ROWS, *x.shape[1:], dtype=x.dtype))
-            return _classes(task, model, rows) or tuple(task.score(model, rows))[:MOST_SCORES]
+            return classes_on(task, model, rows) or tuple(task.score(model, rows))[:MOST_SCORES]
     except Exception:
         return ("loss",)
 
 
-def _classes(task: Task, model: torch.nn.Module, rows: tuple | dict) -> int | None:
+def classes_on(task: Task, model: torch.nn.Module, rows: tuple | dict) -> int | None:
+    """The number of classes, or 1 for regression, judging by two rows."""
     try:
         outputs, targets = predict(model, rows)
     except Exception:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedsketch.reports.page.facts import Column, Effect
+from fedsketch.problem.description import Column, Effect
 from fedsketch.reports.page.geometry import Axis, Bar, Label, Plot, Point, bars, finite
-from fedsketch.reports.page.wording import day, is_number, number, percent
+from fedsketch.reports.page.wording import day, is_number, number, percent, rough_percent
 
 _SIZE = (260, 140)
 _MOST_BARS = 8
@@ -46,30 +46,35 @@ def _about(column: Column) -> str:
     share = column.missing_share
     if share is None or not is_number(share):
         return column.kind
-    return f"{column.kind}, {'under 1%' if share < 0.01 else f'{min(share, 1):.0%}'} missing"
+    return f"{column.kind}, {rough_percent(share)} missing"
 
 
 def _left_out(count: int, what: str) -> str:
     return f"{count} {what} not shown." if count > 0 else ""
 
 
-def _values(column: Column) -> Panel:
+def quartiles(column: Column) -> str:
+    if not (points := finite(column.quantiles)):
+        return ""
+    shares, values = zip(*points, strict=True)
+    low, middle, high = map(_label(column), np.interp([0.25, 0.5, 0.75], shares, values).tolist())
+    return f"Median {middle}; middle half {low} to {high}."
+
+
+def _values(column: Column) -> list[Panel]:
+    panels = []
     if points := finite((value, share) for share, value in column.quantiles):
-        values, shares = zip(*points, strict=True)
-        low, middle, high = map(_label(column), np.interp([0.25, 0.5, 0.75], shares, values).tolist())
         up = Axis((0, 1), [(0, "0%"), (0.5, "50%"), (1, "100%")])
         plot = Plot(f"Values of {column.name}", points, _across(column, points), up, _SIZE)
-        return Panel(plot=plot, note=f"Median {middle}; middle half {low} to {high}.")
-    largest = sorted((each for each in column.categories if is_number(each[1])), key=lambda each: -each[1])
-    if not largest:
-        return Panel(note="No value was frequent enough to show.")
-    return Panel(
-        bars=bars(largest[:_MOST_BARS], 0, 1, percent), note=_left_out(len(largest) - _MOST_BARS, "with smaller shares")
-    )
+        panels.append(Panel(plot=plot, note=quartiles(column)))
+    if largest := sorted((each for each in column.categories if is_number(each[1])), key=lambda each: -each[1]):
+        note = _left_out(len(largest) - _MOST_BARS, "with smaller shares")
+        panels.append(Panel(bars=bars(largest[:_MOST_BARS], 0, 1, percent), note=note))
+    return panels or [Panel(note=column.note or "No value was frequent enough to show.")]
 
 
 def value_cards(columns: Sequence[Column]) -> list[Card]:
-    return [Card(column.name, _about(column), [_values(column)]) for column in columns]
+    return [Card(column.name, _about(column), _values(column)) for column in columns]
 
 
 def _effect(column: Column, effect: Effect, up: Axis) -> Panel:

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fedsketch.problem.description import Column
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -16,32 +18,12 @@ class Stage:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Effect:
-    """What a column adds to one output of the model, as a `curve` or by `levels`."""
-
-    curve: Sequence[tuple[float, float]] = ()  # the column's value, ascending, and the effect
-    levels: Sequence[tuple[str, float]] = ()
-    missing: float | None = None
-    output: str = ""  # the class, where the model has an effect for each
-
-
-@dataclass(frozen=True, kw_only=True)
-class Column:
-    name: str
-    kind: str  # such as "number" or "category". The values of a "date" are days since 1 January 1970
-    missing_share: float | None = None
-    quantiles: Sequence[tuple[float, float]] = ()  # the share of values that lie below, ascending, and the value
-    categories: Sequence[tuple[str, float]] = ()  # each with its share of the rows
-    importance: float | None = None  # on any scale that the columns share
-    effects: Sequence[Effect] = ()
-
-
-@dataclass(frozen=True, kw_only=True)
 class Facts:
     summary: Mapping[str, Any]  # summary.json. A description needs only the keys of the guarantee
     date: str
     sites: int
     site_names: Sequence[str] = ()
+    sites_per_person: int = 1
     statement: Sequence[str] = ()  # the paragraphs of the privacy statement; by default, the summary's
     public: Sequence[str] = ()  # what was declared public
     stages: Sequence[Stage] = ()
@@ -50,5 +32,8 @@ class Facts:
     held_out: bool = False  # whether the results come from held-out units, and not from a public test set
     label: str = ""  # the name of what is predicted
     classes: Sequence[str] = ()  # of two, the risk is that of the second
+    outcome: Column | None = None  # the label's values
     columns: Sequence[Column] = ()
+    units: float | None = None  # how many the columns were counted on, with noise
+    notes: Sequence[str] = ()  # on how to read the columns
     effect_unit: str = "log odds"

@@ -24,6 +24,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {"number": wording.number, "percent": wording.percent, "epsilon": wording.rounded_up}
+    environment.filters["counted"] = wording.counted
     return environment
 
 
@@ -32,8 +33,8 @@ def _page(template: str, facts: Facts, **parts: Any) -> str:
     html = (_environment().get_template(template)).render(
         facts=facts,
         summary=facts.summary,
-        guarantee=wording.guarantee(facts.summary),
-        units={"person": "people", "client": "sites"}.get(facts.summary.get("unit", ""), "records"),
+        guarantee=wording.guarantee(facts.summary, facts.sites_per_person),
+        units=wording.unit_names(facts.summary),
         statement=facts.statement or ([stored] if stored else []),
         **parts,
     )
@@ -50,4 +51,4 @@ def render(facts: Facts) -> str:
 
 def render_description(facts: Facts) -> str:
     """The columns' values and the guarantee, with no model."""
-    return _page("description", facts, values=columns.value_cards(facts.columns))
+    return _page("description", facts, values=columns.value_cards([*filter(None, [facts.outcome]), *facts.columns]))

@@ -27,7 +27,7 @@ class Row(NamedTuple):
 
 def metric_rows(facts: Facts) -> list[Row]:
     evaluation = facts.evaluation or {}
-    metrics = {**(facts.summary.get("metrics") or {}), **evaluation.get("metrics", {})}
+    metrics = {**evaluation.get("metrics", {}), **(facts.summary.get("metrics") or {})}
     rows = []
     for name in [*(name for name in METRICS if name in metrics), *(name for name in metrics if name not in METRICS)]:
         title, meaning, _ = METRICS.get(name, (name, "", False))

@@ -75,8 +75,9 @@ _BASE = """<!DOCTYPE html>
 {% block results %}{% endblock %}
 {% if values %}
 <h2>The columns</h2>
-<p>A curve gives the share of values at or below each point, and bars give the frequent categories.
+<p>{% if facts.units %}Counted on {{ facts.units|counted }} {{ units }}. {% endif %}A curve gives the share of values at or below each point, and bars give the frequent categories.
 {% if guarantee.observers %}All figures are estimates with noise in them.{% endif %}</p>
+{% for text in facts.notes %}<p class="soft small">{{ text }}</p>{% endfor %}
 {{ parts.cards(values) }}
 {% endif %}
 {% if facts.stages and guarantee.observers %}
@@ -121,7 +122,7 @@ _REPORT = """{% extends "base" %}
 <p>
 {% if facts.held_out %}
 {% set count = (facts.evaluation or {}).get("units") %}
-Measured on {{ "about {:,}".format(count|round(-1) if count > 99 else count) if count }}
+Measured on {{ count|counted if count }}
 {{ units }} that the sites held out of training.
 {% if metrics|selectattr("interval")|list %}
 The intervals allow for the size of that sample{{ " and for the privacy noise" if guarantee.observers }}.
@@ -143,7 +144,7 @@ Results at other sites, or at other times, may differ.</p>
 {% elif facts.held_out %}
 <p><b>This is not known.</b> Too few {{ units }} were held out and scored for any figure to be trusted.</p>
 {% else %}
-<p><b>This is not known.</b> The run had no test set and held nothing out. Test the model before you use it.</p>
+<p><b>This is not known.</b> No test set was scored here, and the run held nothing out. Test the model before you use it.</p>
 {% endif %}
 <div class="charts">
 {% for plot, note in charts %}
@@ -155,6 +156,7 @@ Results at other sites, or at other times, may differ.</p>
 <p>What each value adds to the prediction, in {{ facts.effect_unit }}, on one scale for all columns. Above zero raises
 it. {% if effects[0].importance is not none %}The dark line under a name shows a column's importance. {% endif %}
 These are associations and not causes{{ ", and small ones may be noise" if guarantee.observers }}.</p>
+{% for text in facts.notes %}<p class="soft small">{{ text }}</p>{% endfor %}
 {{ parts.cards(effects) }}
 {% endif %}
 {% endblock %}

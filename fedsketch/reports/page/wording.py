@@ -9,7 +9,7 @@ from typing import Any
 _WEAK = 10  # an epsilon above this bounds almost nothing
 _UNITS = {
     "example": ("one record", "A person with several records is protected less."),
-    "person": ("all the records of one person", "It assumes a limit on the sites at which one person appears."),
+    "person": ("all the records of one person", "It assumes that no person has records at more than {sites}."),
     "client": ("all the data of one site", "A person whose data lies at several sites is protected less."),
 }
 # Each metric's title, its meaning, and whether it is shown as a percentage.
@@ -44,6 +44,20 @@ def number(value: float | None) -> str:
 
 def percent(share: float | None) -> str:
     return f"{share:.1%}" if is_number(share) else "n/a"
+
+
+def rough_percent(share: float) -> str:
+    """For a noisy share, whose decimals would mean nothing."""
+    return "under 1%" if share < 0.01 else f"{min(share, 1):.0%}"
+
+
+def counted(units: float) -> str:
+    """A noisy count."""
+    return f"about {round(units, -1 if units > 99 else 0):,.0f}"
+
+
+def unit_names(summary: Mapping[str, Any]) -> str:
+    return {"person": "people", "client": "sites"}.get(summary.get("unit", ""), "records")
 
 
 def day(days: float) -> str:
@@ -89,7 +103,7 @@ def _observers(summary: Mapping[str, Any], epsilon: float) -> tuple[tuple[str, f
     )
 
 
-def guarantee(summary: Mapping[str, Any]) -> Guarantee:
+def guarantee(summary: Mapping[str, Any], sites_per_person: int = 1) -> Guarantee:
     """After an early ending this gives the planned epsilon, which holds however the ending was chosen."""
     epsilon, risk = summary.get("planned_epsilon") or summary.get("epsilon"), "Treat them like the records themselves."
     if summary.get("guarantee") == "void":
@@ -106,7 +120,8 @@ def guarantee(summary: Mapping[str, Any]) -> Guarantee:
             f"more or less likely, apart from a chance of {_chance(summary['delta'])} (delta). This holds whatever "
             "else an observer knows. A smaller epsilon protects more."
         )
-    cautions = [limit] if limit else []
+    sites = "one site" if sites_per_person == 1 else f"{sites_per_person} sites"
+    cautions = [limit.format(sites=sites)] if limit else []
     if summary.get("epsilon_against_server") is None:
         cautions.append("The server must be trusted: there is no guarantee against whoever runs it.")
     if summary.get("not_private"):

@@ -95,7 +95,12 @@ def labels(sheets: Sheet | Sequence[Sheet], column: str, classes: Sequence[str] 
 
 def hash_of(text: str) -> int:
     """The entry of `RawTable.hashes` for a cell with this text, in a file with commas."""
-    return int(_shortened(_meanings(Cells(pa.array([text], pa.string())), ",")[1])[0])
+    return hashes_of([text])[0]
+
+
+def hashes_of(texts: Sequence[str]) -> list[int]:
+    cells = Cells(pa.array(texts, pa.string()))
+    return _shortened(_meanings(cells, ",")[1])[cells.codes].tolist()
 
 
 def _inputs(block: Block, columns: Sequence[str], doubts: Doubts) -> tuple[np.ndarray, np.ndarray]:

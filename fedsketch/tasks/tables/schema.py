@@ -68,5 +68,10 @@ class Schema(Strict):
         return next(column for name, column in self.columns.items() if key(name) == key(self.label))
 
     @property
+    def width(self) -> int:
+        """Of the model's input."""
+        return sum(column.width for column in self.features.values())
+
+    @property
     def features(self) -> dict[str, Column]:
         return {name: column for name, column in self.columns.items() if key(name) != key(self.label)}

@@ -1,5 +1,6 @@
 """Turns tables into a Task: classification if the label has classes, else regression."""
 
+import itertools
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,7 @@ from fedsketch.tasks.request import Request
 from fedsketch.tasks.roster import Roster
 from fedsketch.tasks.tables import without_schema
 from fedsketch.tasks.tables.blocks import Sheet
+from fedsketch.tasks.tables.coefficients import describe
 from fedsketch.tasks.tables.declared import declared_clients
 from fedsketch.tasks.tables.derive import derive
 from fedsketch.tasks.tables.features import encode
@@ -41,7 +43,7 @@ def load(request: Request) -> Task:
         header = header_for(request)
         reader, fields = (
             without_schema.reader_for(header, bool(request.site)),
-            without_schema.fields(header, settings.rounds != 0),
+            without_schema.fields(header, settings.rounds != 0, partial(_public_texts, request, header.inputs)),
         )
     else:
         schema = _schema(request, public)
@@ -56,6 +58,16 @@ def load(request: Request) -> Task:
         if not len(test_data[0]):
             raise FedsketchError(f"{path} holds no rows")
     return Task(test_data=test_data, example="a row of a CSV file", **fields, **roster.fields())
+
+
+def _public_texts(request: Request, columns: list[str]) -> dict[str, set[str]]:
+    """Some values of each column of the test set. A frequent category is among those of a file's first rows."""
+    texts, path = {name: set[str]() for name in columns}, schemas.test_path(request)
+    for sheet in read_sheets(path, columns, request.settings.encoding) if path else ():
+        for block in itertools.islice(sheet.blocks(), 1):
+            for name in columns:
+                texts[name].update(block.cells(name).texts.to_pylist())
+    return texts
 
 
 def _starts_from_a_schema(request: Request) -> bool:
@@ -84,13 +96,13 @@ def _schema(request: Request, public: dict[Path, list[Sheet]]) -> Schema:
 
 def _fields(schema: Schema, model: str) -> dict[str, Any]:
     """The part of a Task that concerns its model."""
-    inputs, target = sum(column.width for column in schema.features.values()), schema.target
+    inputs, target = schema.width, schema.target
     fields = {
         "build_model": partial(networks.FOR_TABLES[model], inputs, target.width),
         "model": model,
         "files": schemas.files_of(schema),
     }
-    recipe = Recipe(outputs=target.width, active_inputs=len(schema.features))
+    recipe = Recipe(outputs=target.width, active_inputs=len(schema.features), describe=partial(describe, schema))
     if target.categories:
         return fields | {"loss": cross_entropy, "score": score, "recipe": recipe}
     centre, unit = target.scale

@@ -1,6 +1,6 @@
 """The task of a table that has no schema: the additive model, whose first stages learn the columns privately."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,13 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedsketch.clipping.batches import Batch
+from fedsketch.problem.description import Description
 from fedsketch.problem.recipe import Features, Recipe
 from fedsketch.tasks import schemas
 from fedsketch.tasks.tables import additive, raw
-from fedsketch.tasks.tables.additive import Additive
+from fedsketch.tasks.tables.additive import Additive, effects
 from fedsketch.tasks.tables.blocks import Sheet
 from fedsketch.tasks.tables.header import Header
 from fedsketch.tasks.tables.reader import Reader, Select, every_row
+
+PublicTexts = Callable[[], Mapping[str, Collection[str]]]  # values of each column that anyone may know
 
 MODEL = "additive"
 _DESCRIBING = 2  # the first stages, which are all that a run without training plays
@@ -64,7 +67,12 @@ def _label_scale(model: nn.Module) -> tuple[float, float]:
     return float(model.label_mean), float(model.label_scale)
 
 
-def fields(header: Header, trains: bool) -> dict[str, Any]:
+def _describe(header: Header, public_texts: PublicTexts, model: nn.Module) -> Description:
+    assert isinstance(model, Additive)
+    return effects.describe(header, model, public_texts())
+
+
+def fields(header: Header, trains: bool, public_texts: PublicTexts = dict) -> dict[str, Any]:
     """The part of a Task that concerns its model."""
     recipe = Recipe(
         before=additive.stages() if trains else additive.stages()[:_DESCRIBING],
@@ -73,6 +81,7 @@ def fields(header: Header, trains: bool) -> dict[str, Any]:
         defaults=_DEFAULTS,
         outputs=len(header.classes) if header.classes else 1,
         label_scale=_label_scale,
+        describe=partial(_describe, header, public_texts),
     )
     return {
         "build_model": partial(build_model, header),
