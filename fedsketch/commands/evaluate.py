@@ -6,7 +6,7 @@ from typing import Any
 
 from fedsketch.config.devices import pick_device
 from fedsketch.errors import FedsketchError
-from fedsketch.problem.evaluation.public import on_test_set
+from fedsketch.problem.evaluation.public import completed, on_test_set
 from fedsketch.problem.scoring import mean_scores
 from fedsketch.reports import folder
 from fedsketch.settings import OWN_FILES, parse, read_file
@@ -33,8 +33,7 @@ def evaluate(run_folder: Path, overrides: Mapping[str, Any]) -> dict[str, float]
         raise FedsketchError(f"task {settings.task} has no test set{advice}")
     model, device = task.build_model(), pick_device(settings.device)
     folder.load_weights(run_folder, model)
-    metrics, further = mean_scores(task, model.to(device)), (on_test_set(task, model) or {}).get("metrics", {})
-    return metrics | {name: value for name, value in further.items() if name not in metrics}
+    return completed(mean_scores(task, model.to(device)), on_test_set(task, model))
 
 
 def main(run: Path, overrides: dict[str, str]) -> None:

@@ -55,7 +55,7 @@ def _require_own_labels(own: Settings, files: dict[str, bytes]) -> None:
     if (
         schemas.FILE in files
         or not header
-        or (header.label, header.classes or []) != (own.label, names_in(own.classes))
+        or (header.label, header.classes or []) != (own.label or "", names_in(own.classes))
     ):
         raise FedsketchError("the server's label or classes differ from those in this node's own settings")
     if not allows(own, header.inputs):

@@ -21,10 +21,11 @@ def _values(column: Column) -> str:
 def table(facts: Facts) -> str:
     rows = [("Column", "Kind", "Missing", "Values")]
     for column in filter(None, (facts.outcome, *facts.columns)):
-        missing = "" if column.missing_share is None else wording.rough_percent(column.missing_share)
+        share = column.missing_share
+        missing = "" if share is None else wording.rough_percent(share) if share else "none seen"
         rows.append((_printable(column.name), column.kind, missing, _printable(_values(column))))
-    name, kind, share = (min(max(len(row[place]) for row in rows), _WIDEST_NAME) for place in range(3))
-    return "\n".join(f"{row[0]:{name}}  {row[1]:{kind}}  {row[2]:>{share}}  {row[3]}" for row in rows)
+    name, kind, gaps = (min(max(len(row[place]) for row in rows), _WIDEST_NAME) for place in range(3))
+    return "\n".join(f"{row[0]:{name}}  {row[1]:{kind}}  {row[2]:>{gaps}}  {row[3]}" for row in rows)
 
 
 def basis(facts: Facts) -> str:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from fedsketch.federation.checkpoints import write_whole
 from fedsketch.federation.replica import Replica
-from fedsketch.problem.evaluation.public import on_test_set
+from fedsketch.problem.evaluation.public import completed, on_test_set
 from fedsketch.problem.task import Task
 from fedsketch.reports import folder, page, summary
 from fedsketch.reports.outline import Outline
@@ -21,29 +21,12 @@ class Stored(NamedTuple):
     facts: page.Facts | None  # what the page shows, if there is one
 
 
-def _on_test_set(replica: Replica, task: Task) -> dict[str, Any] | None:
-    try:
-        return on_test_set(task, replica.model)
-    except Exception as error:  # this runs the user's model, and no error here may cost the run its result
-        _LOG.warning("the test set gets only the task's own metrics, as the others failed: %r", error)
-        return None
-
-
-def _completed(metrics: dict[str, float], *evaluations: dict[str, Any] | None) -> dict[str, float]:
-    """Adds the metrics that are lacking, each from the first evaluation that has it."""
-    metrics = dict(metrics)
-    for evaluation in filter(None, evaluations):
-        for name, value in evaluation["metrics"].items():
-            metrics.setdefault(name, value)
-    return metrics
-
-
 def store(
     out: Path, replica: Replica, task: Task, outline: Outline, metrics: dict[str, float], totals: dict[str, Any]
 ) -> Stored:
     """The page comes last, and a run is whole without it."""
-    tested = _on_test_set(replica, task)
-    metrics = _completed(metrics, tested, summary.held_out_scores(replica))
+    tested = on_test_set(task, replica.model)
+    metrics = completed(metrics, tested, summary.held_out_scores(replica))
     stored = summary.summarise(replica, task, outline, metrics, totals)
     folder.save(out, replica.model, stored)
     try:

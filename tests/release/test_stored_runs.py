@@ -51,7 +51,7 @@ def assert_ends_as(run, released, settings):
 def test_a_finished_run_is_scored_as_before_and_left_alone(name, restored, expected):
     run = restored(f"finished/{name}")
     before = {path: path.read_bytes() for path in Path(run).iterdir()}
-    assert differences(runs.scores_of(run), expected["runs"][run]) == []
+    assert differences(runs.scores_of(run), expected["runs"][run], may_grow=True) == []
     assert "finished" in output_of("run", out=run, resume=True)
     assert attempt("run", out=run, **runs.FINISHED[name]).status == 2
     assert {path: path.read_bytes() for path in before} == before
@@ -74,7 +74,7 @@ def test_a_stored_schema_reads_the_data_as_before(name, test_data, copy_of, expe
     run, settings = f"finished/{name}", runs.FINISHED[name]
     copy_of(run, "files")
     scores = runs.scores_of(run, test_data=f"files/{test_data}", data_dir=settings["data_dir"], device="cpu")
-    assert differences(scores, expected["runs"][run]) == []
+    assert differences(scores, expected["runs"][run], may_grow=True) == []
     output_of("run", out="again", **settings, schema=f"{run}/schema.toml")
     assert_ends_as("again", plain(runs.result_in(run)), settings)
 

@@ -1,5 +1,6 @@
 """A card for each column, which shows its values or its effect on the model."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from fedsketch.reports.page.geometry import Axis, Bar, Label, Plot, Point, bars,
 from fedsketch.reports.page.wording import day, is_number, number, percent, rough_percent
 
 _SIZE = (260, 140)
+_UNUSED = "The model does not use this column."
 _MOST_BARS = 8
 _MOST_EFFECTS = 4  # classes on a card
 
@@ -46,7 +48,7 @@ def _about(column: Column) -> str:
     share = column.missing_share
     if share is None or not is_number(share):
         return column.kind
-    return f"{column.kind}, {rough_percent(share)} missing"
+    return f"{column.kind}, {rough_percent(share)} missing" if share else f"{column.kind}, no gaps seen"
 
 
 def _left_out(count: int, what: str) -> str:
@@ -77,9 +79,22 @@ def value_cards(columns: Sequence[Column]) -> list[Card]:
     return [Card(column.name, _about(column), _values(column)) for column in columns]
 
 
+def _in_natural_order(label: str) -> list[str | int]:
+    """So that 9 comes before 10, and a remark in brackets last."""
+    parts = re.split(r"([0-9]{1,18})", label.strip("\u201c\u201d").casefold())
+    return [label.startswith(("(", "unnamed")), *(int(x) if place % 2 else x for place, x in enumerate(parts))]
+
+
+def _reach(effect: Effect) -> float:
+    sizes = [y for _, y in (*effect.curve, *effect.levels, ("", effect.missing or 0))]
+    return max((abs(size) for size in sizes if is_number(size) and abs(size) < 1e300), default=0)
+
+
 def _effect(column: Column, effect: Effect, up: Axis) -> Panel:
     levels = sorted((each for each in effect.levels if is_number(each[1])), key=lambda each: -abs(each[1]))
     shown = sorted(levels[:_MOST_BARS], key=lambda each: -each[1])
+    if len(levels) <= _MOST_BARS:
+        shown.sort(key=lambda each: _in_natural_order(each[0]))
     if effect.missing is not None:
         shown.append(("(missing)", effect.missing))
     plot = None
@@ -96,8 +111,7 @@ def effect_cards(columns: Sequence[Column]) -> list[Card]:
     effects = [effect for column in columns for effect in column.effects]
     if not effects:
         return []
-    sizes = [y for effect in effects for _, y in (*effect.curve, *effect.levels, ("", effect.missing or 0))]
-    reach = max((abs(size) for size in sizes if is_number(size) and abs(size) < 1e300), default=1)
+    reach = max(map(_reach, effects))
     up = Axis.linear([-reach, reach], most=6)
 
     def weight(column: Column) -> float:
@@ -105,8 +119,13 @@ def effect_cards(columns: Sequence[Column]) -> list[Card]:
 
     cards, most = [], max(map(weight, columns))
     for column in sorted(columns, key=weight, reverse=True):
-        panels = [_effect(column, effect, up) for effect in column.effects[:_MOST_EFFECTS]]
-        if note := _left_out(len(column.effects) - _MOST_EFFECTS, "more classes") if panels else "Not used.":
+        largest = sorted(column.effects, key=_reach, reverse=True)[:_MOST_EFFECTS]
+        panels = [_effect(column, effect, up) for effect in column.effects if effect in largest]
+        if (
+            note := _left_out(len(column.effects) - _MOST_EFFECTS, "more classes, with smaller effects,")
+            if panels
+            else _UNUSED
+        ):
             panels.append(Panel(note=note))
         cards.append(Card(column.name, _about(column), panels, round(100 * weight(column) / most, 1) if most else None))
     return cards

@@ -1,11 +1,12 @@
 """The table of metrics, and the charts of a model's results."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from fedsketch.reports.page.facts import Facts
 from fedsketch.reports.page.geometry import Axis, Label, Plot, finite
-from fedsketch.reports.page.wording import METRICS, metric_value, number
+from fedsketch.reports.page.wording import METRICS, is_number, metric_value, number, percent
 
 _SIZE = (400, 300)
 _MOST_POINTS = 300  # of the history
@@ -31,6 +32,10 @@ def metric_rows(facts: Facts) -> list[Row]:
     rows = []
     for name in [*(name for name in METRICS if name in metrics), *(name for name in metrics if name not in METRICS)]:
         title, meaning, _ = METRICS.get(name, (name, "", False))
+        if name == "accuracy" and is_number(rate := metrics.get("true_rate", math.nan)):
+            meaning += f" Always guessing the commoner class gives {percent(max(rate, 1 - rate))}."
+        if name in ("auroc", "auprc") and "mean_confidence" in metrics:
+            meaning += " This is the mean over the classes, each taken as the case in turn."
         interval = " to ".join(metric_value(name, end) for end in evaluation.get("intervals", {}).get(name, ()))
         rows.append(Row(title, metric_value(name, metrics[name]), interval, meaning))
     return rows

@@ -33,7 +33,7 @@ figcaption p { margin: 0 0 6px }
 .card p { margin: 0 0 4px }
 .bars { display: grid; grid-template-columns: minmax(0, 5fr) minmax(0, 4fr) 3.6em; gap: 1px 6px; align-items: center;
   margin: 4px 0; font-variant-numeric: tabular-nums }
-.bars .label { overflow: hidden; text-overflow: ellipsis; white-space: nowrap }
+.bars .label { overflow: hidden; max-height: 4.8em; padding: 2px 0; line-height: 1.2; box-sizing: content-box }
 svg { display: block; width: 100% }
 svg.plot { overflow: visible }
 svg.bar { height: 11px; background: #f0f3f6 }

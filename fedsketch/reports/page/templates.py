@@ -75,8 +75,11 @@ _BASE = """<!DOCTYPE html>
 {% block results %}{% endblock %}
 {% if values %}
 <h2>The columns</h2>
-<p>{% if facts.units %}Counted on {{ facts.units|counted }} {{ units }}. {% endif %}A curve gives the share of values at or below each point, and bars give the frequent categories.
-{% if guarantee.observers %}All figures are estimates with noise in them.{% endif %}</p>
+<p>{% if facts.units %}Counted on {{ facts.units|counted }} {{ units }}. {% endif %}
+
+A curve gives the share of values at or below each point, and bars give the frequent categories.
+{% if guarantee.observers %}All figures have noise in them, which can hide rare values and gaps, or make some up.
+{% endif %}</p>
 {% for text in facts.notes %}<p class="soft small">{{ text }}</p>{% endfor %}
 {{ parts.cards(values) }}
 {% endif %}
@@ -144,18 +147,27 @@ Results at other sites, or at other times, may differ.</p>
 {% elif facts.held_out %}
 <p><b>This is not known.</b> Too few {{ units }} were held out and scored for any figure to be trusted.</p>
 {% else %}
-<p><b>This is not known.</b> No test set was scored here, and the run held nothing out. Test the model before you use it.</p>
+<p><b>This is not known.</b> No test set was scored here, and the run held nothing out.
+Test the model before you use it.</p>
 {% endif %}
 <div class="charts">
 {% for plot, note in charts %}
 <figure><figcaption><h3>{{ plot.title }}</h3><p>{{ note }}</p></figcaption>{{ parts.plot(plot) }}</figure>
 {% endfor %}
 </div>
+{% if charts and facts.held_out and guarantee.observers %}
+<p class="soft small">The curves have noise in them too, so judge their shape and not their single points.</p>
+{% endif %}
 {% if effects %}
 <h2>Each column's effect</h2>
-<p>What each value adds to the prediction, in {{ facts.effect_unit }}, on one scale for all columns. Above zero raises
-it. {% if effects[0].importance is not none %}The dark line under a name shows a column's importance. {% endif %}
-These are associations and not causes{{ ", and small ones may be noise" if guarantee.observers }}.</p>
+<p>What each value adds to the prediction, in {{ facts.effect_unit }}, on one scale for all columns.
+{% if facts.classes|length == 2 %}
+Above zero raises the risk of &ldquo;{{ facts.classes[1] }}&rdquo;, and a difference of 0.7 doubles its odds.
+{% elif facts.classes %}
+Above zero makes that class more likely, compared with the others.
+{% endif %}
+{% if effects[0].importance is not none %}The dark line under a name shows a column's importance. {% endif %}
+These are associations and not causes{{ ", and small ones, or those of rare values, may be noise" if guarantee.observers }}.</p>
 {% for text in facts.notes %}<p class="soft small">{{ text }}</p>{% endfor %}
 {{ parts.cards(effects) }}
 {% endif %}

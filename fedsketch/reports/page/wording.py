@@ -124,6 +124,8 @@ def guarantee(summary: Mapping[str, Any], sites_per_person: int = 1) -> Guarante
     cautions = [limit.format(sites=sites)] if limit else []
     if summary.get("epsilon_against_server") is None:
         cautions.append("The server must be trusted: there is no guarantee against whoever runs it.")
+    if summary.get("engine") == "local":
+        cautions.append("One machine read all the sites' data. The guarantee covers the results, and not that machine.")
     if summary.get("not_private"):
         cautions.append(f"These folders of the run are not covered: {', '.join(summary['not_private'])}.")
     cautions.append("Every other run on the same data spends more.")

@@ -16,7 +16,7 @@ MOST_INPUTS = 1000
 
 
 class Header(schemas.Strict):
-    label: str
+    label: str  # empty in a run that only describes the columns
     classes: schemas.Names | None = Field(None, min_length=2)  # None: the label is a number
     inputs: schemas.Names = Field(min_length=1, max_length=MOST_INPUTS)
     categorical: schemas.Names = Field(default_factory=list)  # inputs whose numbers are codes
@@ -43,7 +43,7 @@ def matching(names: list[str], settings: Settings, setting: str) -> list[str]:
     return [name for name in names if name in found]
 
 
-def _column_names(settings: Settings, label: str) -> list[str]:
+def _column_names(settings: Settings, label: str | None) -> list[str]:
     if settings.columns:
         return names_in(settings.columns)
     source = settings.data_dir or settings.test_data
@@ -55,14 +55,14 @@ def _column_names(settings: Settings, label: str) -> list[str]:
 
 
 def _declared(settings: Settings) -> dict[str, Any]:
-    if not settings.label:
+    if not settings.label and (settings.rounds != 0 or settings.classes):
         raise FedsketchError("task csv needs --label, the column to predict")
     names = _column_names(settings, settings.label)
     roles = (settings.label, settings.client_column, settings.person_column, *matching(names, settings, "ignore"))
     inputs = [name for name in names if key(name) not in {key(role) for role in roles if role}]
     categorical = [name for name in matching(names, settings, "categorical") if name in inputs]
     classes = names_in(settings.classes) or None
-    return {"label": settings.label, "classes": classes, "inputs": inputs, "categorical": categorical}
+    return {"label": settings.label or "", "classes": classes, "inputs": inputs, "categorical": categorical}
 
 
 def header_for(request: Request) -> Header:

@@ -12,7 +12,7 @@ from fedsketch.tasks.tables.additive import grid
 
 NOTE = (
     "Categories leave a site only as short hashes. A name in quotation marks is a guess: a public text with the same "
-    "hash, which may match by chance. The other categories are numbered, the most frequent first."
+    "hash, which may match by chance. The unnamed ones are numbered, the most frequent first."
 )
 _WORDS = """
 yes, no, true, false, none, other, others, unknown, not known, not available, not applicable, missing, declined, male,
@@ -59,6 +59,6 @@ def names_of(codes: Sequence[int], declared: bool, public: Iterable[str] = ()) -
         if matches and bdtrc(len(matches) - 1, len(left), len(guesses) / grid.CODES) < _CHANCE:
             named |= matches
     return [
-        " or ".join(f"\u201c{text}\u201d" for text in named[code]) if code in named else f"category {rank}"
+        " or ".join(f"\u201c{text}\u201d" for text in named[code]) if code in named else f"unnamed #{rank}"
         for rank, code in enumerate(codes, 1)
     ]

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
+from fedsketch.errors import FedsketchError
 from fedsketch.tasks.folders import key
 from fedsketch.tasks.tables import dates
 from fedsketch.tasks.tables.blocks import Block, Doubts, Sheet, joined, require_fit
@@ -192,7 +193,10 @@ def _as_inputs(block: Block, name: str) -> np.ndarray:
 
 
 def _numeric_labels(numbers: Numbers, block: Block, name: str) -> np.ndarray:
-    values = numbers.read(block, name, block.cells(name))
+    try:
+        values = numbers.read(block, name, block.cells(name))
+    except FedsketchError as error:
+        raise FedsketchError(f"{error}. If the label has classes, list them with --classes") from None
     if np.isnan(values).any():
         raise block.error(int(np.isnan(values).argmax()), f"the label {name!r} is missing")
     return values.astype(np.float32)

@@ -4,10 +4,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedsketch.clipping.batches import Batch
+from fedsketch.errors import FedsketchError
 from fedsketch.problem.description import Description
 from fedsketch.problem.recipe import Features, Recipe
 from fedsketch.tasks import schemas
@@ -31,8 +33,15 @@ _DEFAULTS = {
 }
 
 
+def _without_labels(columns: Sequence[str], sheets: Sequence[Sheet], select: Select) -> tuple[Tensor, ...]:
+    table = raw.read(sheets, columns, select=select)
+    return table.numbers, table.hashes, torch.zeros(len(table.numbers), dtype=torch.int64)
+
+
 def reader_for(header: Header, lenient: bool = False) -> Reader:
     """Where the server chooses the label, a row without one is left out: to refuse it would tell the server."""
+    if not header.label:
+        return Reader(header.inputs, "", partial(_without_labels, header.inputs))
 
     def read(sheets: Sequence[Sheet], select: Select) -> tuple[Tensor, ...]:
         table = raw.read(
@@ -46,7 +55,9 @@ def reader_for(header: Header, lenient: bool = False) -> Reader:
 
 
 def build_model(header: Header) -> Additive:
-    return Additive([name in header.categorical for name in header.inputs], len(header.classes or ()) or None)
+    """Without a label, all rows are in one of two classes, which take the least of the histograms' budget."""
+    classes = (len(header.classes or ()) or None) if header.label else 2
+    return Additive([name in header.categorical for name in header.inputs], classes)
 
 
 def _score(model: nn.Module, batch: Batch) -> dict[str, Tensor]:
@@ -74,6 +85,8 @@ def _describe(header: Header, public_texts: PublicTexts, model: nn.Module) -> De
 
 def fields(header: Header, trains: bool, public_texts: PublicTexts = dict) -> dict[str, Any]:
     """The part of a Task that concerns its model."""
+    if trains and not header.label:
+        raise FedsketchError("a run that trains needs a label")
     recipe = Recipe(
         before=additive.stages() if trains else additive.stages()[:_DESCRIBING],
         after=additive.final_stages() if trains else (),

@@ -44,7 +44,7 @@ class _Slots:
 
 
 def _array(x: torch.Tensor) -> np.ndarray:
-    return x.detach().cpu().double().numpy()
+    return x.detach().cpu().numpy().astype(float)
 
 
 def _slots(model: Additive) -> list[_Slots]:
@@ -77,6 +77,7 @@ def _values(model: Additive, index: int, name: str, shares: Mapping[str, float])
     if float(model.counts[index, grid.INTERVALS : grid.MISSING].max()) > 0.8 * float(model.units):
         note = "Nearly every row has the same value."
     has_numbers = numbers and (quantiles.any() or float(model.counts[index, grid.ZERO]) > float(model.units) / 2)
+    quantiles[abs(quantiles) < 1e-12 * abs(quantiles).max()] = 0  # from the cells next to zero
     levels = np.linspace(0, 1, len(quantiles)).tolist()
     return Column(
         name=name,
@@ -86,6 +87,23 @@ def _values(model: Additive, index: int, name: str, shares: Mapping[str, float])
         categories=list(shares.items()),
         note=note if numbers + texts else "No row seems to have a value.",
     )
+
+
+def _usual_numbers(quantiles: np.ndarray) -> np.ndarray:
+    """The few values that nearly all numbers of a column have, if there are such. The rest may be made by noise."""
+    values, counts = np.unique(quantiles, return_counts=True)
+    usual = counts > 2
+    return (
+        values[usual] if 1 < usual.sum() <= _MOST_LEVELS and counts[usual].sum() > 0.85 * counts.sum() else values[:0]
+    )
+
+
+def _points(slots: _Slots, quantiles: np.ndarray) -> np.ndarray:
+    """Where a curve bends, but for the far tails."""
+    knots = np.unique([x[slots.high > slots.low] for x in (slots.low, slots.high)])
+    if not len(knots) or not len(quantiles) or quantiles[0] == quantiles[-1]:
+        return knots
+    return np.unique(knots.clip(quantiles[0], quantiles[-1]))
 
 
 def _with_effects(column: Column, slots: _Slots, codes: list[int], kinds: np.ndarray, outputs: Sequence[str]) -> Column:
@@ -99,10 +117,9 @@ def _with_effects(column: Column, slots: _Slots, codes: list[int], kinds: np.nda
     weights = np.array([*np.full(len(values), numbers / max(len(values), 1)), *shares, rare, missing])
     if codes and rare >= _SOME:
         names, by_level = [*names, "(any other)"], np.vstack([by_level, of_rare])
-    points = np.unique(np.concatenate([slots.low[slots.high > slots.low], slots.high[slots.high > slots.low]]))
-    distinct = np.unique([*values, *points])
-    if 0 < len(distinct) <= _MOST_LEVELS and column.kind != "date":
-        names, by_level = [*(f"{x:g}" for x in distinct), *names], np.vstack([slots.of_numbers(distinct), by_level])
+    points, usual = _points(slots, values), _usual_numbers(values)
+    if len(usual) and column.kind != "date":
+        names, by_level = [*(f"{x:g}" for x in usual), *names], np.vstack([slots.of_numbers(usual), by_level])
         points = points[:0]
     curves = slots.of_numbers(points)
     effects = [
@@ -117,7 +134,9 @@ def _with_effects(column: Column, slots: _Slots, codes: list[int], kinds: np.nda
     return replace(column, effects=effects, importance=float(weights @ (every**2).mean(1)) ** 0.5)
 
 
-def _outcome(header: Header, model: Additive) -> Column:
+def _outcome(header: Header, model: Additive) -> Column | None:
+    if not header.label:
+        return None
     if header.classes:
         shares = list(zip(header.classes, model.class_shares.tolist(), strict=True))
         return Column(name=header.label, kind="label", categories=shares)
@@ -136,7 +155,7 @@ def describe(header: Header, model: Additive, texts: Mapping[str, Collection[str
         if slots.weights.any():
             column = _with_effects(column, slots, codes, _array(model.kind_shares[index]), outputs)
         columns.append(column)
-    public = [f"The names of the label and of the {len(columns)} input columns, as this page shows them"]
+    public = [f"The names of the columns: {', '.join(filter(None, [header.label, *header.inputs]))}"]
     return Description(
         label=header.label,
         classes=header.classes or (),
