@@ -44,7 +44,7 @@ def test_a_model_from_train_is_evaluated_on_a_named_task(tmp_path, capsys):
     assert main(["evaluate", str(tmp_path)]) == 2
     assert "name its task with --task" in capsys.readouterr().err
     assert main(["evaluate", str(tmp_path), "--task", "tests.test_training:make"]) == 0
-    assert capsys.readouterr().out == f"loss {summary['loss']:.6g}\n"
+    assert capsys.readouterr().out == "".join(f"{name} {x:.6g}\n" for name, x in summary["metrics"].items())
 
 
 def test_a_metric_that_pairs_different_examples_is_refused_and_nan_inputs_are_logged(tmp_path, caplog):

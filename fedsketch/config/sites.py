@@ -101,6 +101,8 @@ class SiteFolder:
         header = schemas.stored(Request(asked, files, None), Header, schemas.HEADER)
         assert header
         if unknown := [
-            name for name in (header.label, *header.inputs) if key(name) not in map(key, self.policy.columns)
+            name
+            for name in filter(None, (header.label, *header.inputs))
+            if key(name) not in map(key, self.policy.columns)
         ]:
             raise FedsketchError(f"this site does not offer the column {unknown[0]!r}")

@@ -29,5 +29,5 @@ def table(facts: Facts) -> str:
 
 
 def basis(facts: Facts) -> str:
-    noise = ", with noise in every figure" * (facts.summary["guarantee"] != "none")
+    noise = ", with noise in every figure" * (facts.summary["noise"] is not None)
     return f"Counted on {wording.counted(facts.units or 0)} {wording.unit_names(facts.summary)}{noise}."

@@ -18,7 +18,8 @@ def test_a_program_sees_what_it_saw_under_the_release(name, copy_of, expected, m
         # The release's default clip norm gave risks many times too low. A given learning rate still gets that norm,
         # so this is the one that the release chose here.
         monkeypatch.setitem(programs._SHORT, "lr", 2.08)
-    assert differences(programs.PROGRAMS[name](), expected["programs"][name]) == []
+    may_grow = name == "train"  # its summary has further metrics
+    assert differences(programs.PROGRAMS[name](), expected["programs"][name], may_grow=may_grow) == []
 
 
 def test_every_released_parameter_keeps_its_name_kind_position_and_default():

@@ -24,7 +24,8 @@ def inputs_of(files: Mapping[str, bytes]) -> dict[str, str]:
         return {}
     header = tomllib.loads(files[schemas.HEADER].decode())
     predicted = ", ".join(map(str, header.get("classes", ["a number"])))
-    return {"Predicts": f"{header['label']} ({predicted})", "From": ", ".join(map(str, header["inputs"]))}
+    label = f"{header['label']} ({predicted})" if header["label"] else "nothing: it describes the columns"
+    return {"Predicts": label, "From": ", ".join(map(str, header["inputs"]))}
 
 
 def describe(site: SiteFolder, roster: Roster, run: str, facts: Mapping[str, str], plan: Plan, after: float) -> str:

@@ -167,7 +167,8 @@ Above zero raises the risk of &ldquo;{{ facts.classes[1] }}&rdquo;, and a differ
 Above zero makes that class more likely, compared with the others.
 {% endif %}
 {% if effects[0].importance is not none %}The dark line under a name shows a column's importance. {% endif %}
-These are associations and not causes{{ ", and small ones, or those of rare values, may be noise" if guarantee.observers }}.</p>
+These are associations and not causes
+{{- ", and small ones, or those of rare values, may be noise" if guarantee.observers }}.</p>
 {% for text in facts.notes %}<p class="soft small">{{ text }}</p>{% endfor %}
 {{ parts.cards(effects) }}
 {% endif %}
