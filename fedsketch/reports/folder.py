@@ -67,8 +67,11 @@ def describe(out: Path, settings: str, files: Mapping[str, bytes]) -> None:
         write_whole(out / name, data)
 
 
-def save(out: Path, model: nn.Module, summary: dict[str, Any]) -> None:
-    """The summary is written last, so a folder that has one is complete."""
+def save_model(out: Path, model: nn.Module) -> None:
     weights = {name: x.detach().cpu().clone().contiguous() for name, x in model.state_dict().items()}
     write_whole(out / MODEL, safetensors.torch.save(weights))
+
+
+def save_summary(out: Path, summary: dict[str, Any]) -> None:
+    """It is written last, so a folder that has one is complete."""
     write_whole(out / SUMMARY, (json.dumps(summary, indent=2, allow_nan=False) + "\n").encode())

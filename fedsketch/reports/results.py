@@ -1,4 +1,4 @@
-"""Stores a finished run, on the server or at a site: its model, its summary and its page."""
+"""Stores a finished run, on the server or at a site: its model, its page and its summary."""
 
 import logging
 from pathlib import Path
@@ -21,19 +21,27 @@ class Stored(NamedTuple):
     facts: page.Facts | None  # what the page shows, if there is one
 
 
-def store(
-    out: Path, replica: Replica, task: Task, outline: Outline, metrics: dict[str, float], totals: dict[str, Any]
-) -> Stored:
-    """The page comes last, and a run is whole without it."""
-    tested = on_test_set(task, replica.model)
-    metrics = completed(metrics, tested, summary.held_out_scores(replica))
-    stored = summary.summarise(replica, task, outline, metrics, totals)
-    folder.save(out, replica.model, stored)
+def _save_page(
+    out: Path, replica: Replica, task: Task, outline: Outline, stored: dict[str, Any], tested: dict[str, Any] | None
+) -> page.Facts | None:
+    """A run is whole without its page, so a failure here is only a warning."""
     try:
         facts = facts_of(replica, task, outline, stored, tested)
         html = page.render(facts) if replica.setup.plan.rounds else page.render_description(facts)
         write_whole(out / folder.PAGE, html.encode())
     except Exception as error:
-        _LOG.warning("the model and the summary are stored, but %s could not be made: %r", folder.PAGE, error)
-        return Stored(stored, metrics, None)
+        _LOG.warning("the model is stored, but %s could not be made: %r", folder.PAGE, error)
+        return None
+    return facts
+
+
+def store(
+    out: Path, replica: Replica, task: Task, outline: Outline, metrics: dict[str, float], totals: dict[str, Any]
+) -> Stored:
+    folder.save_model(out, replica.model)
+    tested = on_test_set(task, replica.model)
+    metrics = completed(metrics, tested, summary.held_out_scores(replica))
+    stored = summary.summarise(replica, task, outline, metrics, totals)
+    facts = _save_page(out, replica, task, outline, stored, tested)
+    folder.save_summary(out, stored)
     return Stored(stored, metrics, facts)

@@ -60,6 +60,7 @@ def assert_as_local(out, flags, engine):
     assert main(["run", *flags, "--out", str(local)]) == 0
     torch.testing.assert_close(*(load_file(folder / "model.safetensors") for folder in (out, local)), atol=1e-5, rtol=0)
     ours, theirs = (json.loads((folder / "summary.json").read_text()) for folder in (out, local))
+    assert (out / "report.html").exists()
     assert (ours["engine"], ours["kernels"]) == (engine, theirs["kernels"])
     for key in ("epsilon", "updates", "upload_bytes", "download_bytes"):
         assert ours[key] == pytest.approx(theirs[key], rel=1e-12)

@@ -115,6 +115,16 @@ def test_describe_prints_and_charts_the_columns(tmp_path, capsys, flags):
         assert main(command) == 2 and "no trained model" in capsys.readouterr().err
 
 
+def test_a_test_set_only_gives_a_description_its_names(tmp_path, capsys):
+    run = additive_run("ill")
+    flags = [f"--data-dir={run.with_name('sites')}", f"--test-data={run.with_name('test.csv')}", f"--out={tmp_path}"]
+    assert main(["describe", *flags, "--holdout=0.2"]) == 2 and "trains nothing" in capsys.readouterr().err
+    assert main(["describe", *flags, "--repeatable-noise"]) == 0
+    printed = capsys.readouterr()
+    assert "\u201cZx9-private\u201d" in printed.out and "warning" not in printed.err
+    assert "The test set's values" in text_of(tmp_path)
+
+
 def test_the_budget_on_the_page_is_the_plans():
     sites = additive_run("ill").with_name("sites")
     job = prepare(parse({"task": "csv", "label": "ill", "classes": "no,yes", "data_dir": sites}), "local")

@@ -39,5 +39,6 @@ def describe(schema: Schema, model: nn.Module) -> Description:
         label=schema.label,
         classes=schema.target.categories or (),
         columns=_columns(schema, model) if isinstance(model, nn.Linear) else (),
+        notes=["A line spans its column's range, or two deviations around the mean, even where no such value occurs."],
         public=[f"The schema: the name, and the scale or the categories, of each of {', '.join(schema.columns)}"],
     )

@@ -53,7 +53,7 @@ def load(request: Request) -> Task:
     if settings.person_column and key(settings.person_column) in map(key, reader.columns):
         raise FedsketchError(f"the person column {settings.person_column!r} cannot be an input or the label too")
     roster, test_data = _roster(request, reader, counted=not fields["recipe"].before), None
-    if path := schemas.test_path(request):
+    if settings.rounds != 0 and (path := schemas.test_path(request)):
         test_data = reader.read(public.get(path) or read_sheets(path, reader.columns, settings.encoding), every_row)
         if not len(test_data[0]):
             raise FedsketchError(f"{path} holds no rows")

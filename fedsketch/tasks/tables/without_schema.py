@@ -54,10 +54,13 @@ def reader_for(header: Header, lenient: bool = False) -> Reader:
     return Reader([*header.inputs, header.label], header.label, read, labelled if lenient else every_row)
 
 
-def build_model(header: Header) -> Additive:
+def _classes(header: Header) -> int | None:
     """Without a label, all rows are in one of two classes, which take the least of the histograms' budget."""
-    classes = (len(header.classes or ()) or None) if header.label else 2
-    return Additive([name in header.categorical for name in header.inputs], classes)
+    return (len(header.classes or ()) or None) if header.label else 2
+
+
+def build_model(header: Header) -> Additive:
+    return Additive([name in header.categorical for name in header.inputs], _classes(header))
 
 
 def _score(model: nn.Module, batch: Batch) -> dict[str, Tensor]:
@@ -92,7 +95,7 @@ def fields(header: Header, trains: bool, public_texts: PublicTexts = dict) -> di
         after=additive.final_stages() if trains else (),
         features=Features(_features, additive.loss_on_features),
         defaults=_DEFAULTS,
-        outputs=len(header.classes) if header.classes else 1,
+        outputs=_classes(header) or 1,
         label_scale=_label_scale,
         describe=partial(_describe, header, public_texts),
     )

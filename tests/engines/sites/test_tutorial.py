@@ -19,4 +19,5 @@ def test_the_tutorial_takes_three_sites_from_files_to_predictions(tmp_path):
         pairs = zip(csv.DictReader(truth), csv.DictReader(scores), strict=True)
         right = [row["diagnosis"] == scored["prediction"] for row, scored in pairs]
     assert sum(right) / len(right) > 0.7
+    assert "3 sites: north, south, west" in (tmp_path / "run" / "report.html").read_text(encoding="utf-8")
     assert all(len(list(tmp_path.glob(f"{site}/runs/*/report.html"))) == 1 for site in ("north", "south", "west"))

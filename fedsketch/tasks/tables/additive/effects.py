@@ -90,12 +90,12 @@ def _values(model: Additive, index: int, name: str, shares: Mapping[str, float])
 
 
 def _usual_numbers(quantiles: np.ndarray) -> np.ndarray:
-    """The few values that nearly all numbers of a column have, if there are such. The rest may be made by noise."""
+    """The few whole numbers that a column holds, if it is such a column. Noise may have spread some over fractions."""
     values, counts = np.unique(quantiles, return_counts=True)
-    usual = counts > 2
-    return (
-        values[usual] if 1 < usual.sum() <= _MOST_LEVELS and counts[usual].sum() > 0.85 * counts.sum() else values[:0]
-    )
+    usual = values[(counts > 2) & (values == values.round())]
+    if not 1 < len(usual) <= _MOST_LEVELS or np.isin(quantiles, usual).mean() < 0.5:
+        return values[:0]
+    return usual if np.isin(np.floor(quantiles), usual).mean() > 0.9 else values[:0]
 
 
 def _points(slots: _Slots, quantiles: np.ndarray) -> np.ndarray:
@@ -151,17 +151,21 @@ def describe(header: Header, model: Additive, texts: Mapping[str, Collection[str
         ranked = sorted(zip(slots.mean[slots.code >= 0].tolist(), slots.code[slots.code >= 0], strict=True))[::-1]
         codes = [int(code) for _, code in ranked]
         names = naming.names_of(codes, name in header.categorical, texts.get(name, ()))
-        column = _values(model, index, name, dict(zip(names, (share for share, _ in ranked), strict=True)))
+        shares = np.array([share for share, _ in ranked])
+        shares *= min(float(model.kind_shares[index, 1]) / max(shares.sum(), 1e-9), 1)  # noise may add up to more
+        column = _values(model, index, name, dict(zip(names, shares.tolist(), strict=True)))
         if slots.weights.any():
             column = _with_effects(column, slots, codes, _array(model.kind_shares[index]), outputs)
         columns.append(column)
     public = [f"The names of the columns: {', '.join(filter(None, [header.label, *header.inputs]))}"]
+    public += [f"The classes: {', '.join(header.classes)}"] if header.classes else []
+    public += ["The test set's values, which give categories their names"] * any(texts.values())
     return Description(
         label=header.label,
         classes=header.classes or (),
         outcome=_outcome(header, model),
         columns=columns,
         units=float(model.units),
-        public=public + [f"The classes: {', '.join(header.classes or ())}"] * bool(header.classes),
+        public=public,
         notes=[naming.NOTE] * any(column.categories for column in columns),
     )
