@@ -9,6 +9,7 @@ from fedsketch import __version__
 from fedsketch.federation.replica import Replica
 from fedsketch.privacy.plan import Plan
 from fedsketch.privacy.stages import HELD_OUT
+from fedsketch.privacy.units import UNITS
 from fedsketch.problem.evaluation import as_data
 from fedsketch.problem.task import Task
 from fedsketch.reports import compressibility
@@ -112,7 +113,7 @@ def _why_no_metrics(summary: dict[str, Any]) -> str:
     if not summary["planned_rounds"]:
         return ""
     if not any(stage["when"] == HELD_OUT for stage in summary["stages"]):
-        remedy = "" if summary["unit"] == "client" else ", or --holdout"
+        remedy = ", or --holdout" * UNITS[summary["unit"]].within_client
         return f" There are no metrics, as the run has no test set and holds no units out: give a test set{remedy}."
     if summary["held_out"] is None:
         return " There are no metrics, as the run ended without its evaluation."
