@@ -110,7 +110,7 @@ def guarantee(summary: Mapping[str, Any], sites_per_person: int = 1) -> Guarante
         why = "The noise came from a seed, so anyone who knows the seed can remove it."
         return Guarantee(False, "The privacy guarantee is void", f"{why} The results may reveal records. {risk}")
     if summary.get("guarantee") != "holds" or epsilon is None or not is_number(epsilon):
-        why = "No noise was added." if summary.get("guarantee") == "none" else "No finite epsilon was recorded."
+        why = "No finite epsilon was recorded." if summary.get("noise") else "No noise was added."
         return Guarantee(False, "There is no privacy guarantee", f"{why} The results may reveal records. {risk}")
     unit, limit = _UNITS.get(summary["unit"], (f"one {summary['unit']}", ""))
     meaning = "That is too large to limit what the results reveal."
