@@ -122,8 +122,8 @@ class Accounts:
         receipts, held_out = {}, stage is not None and self._plan.stages[stage].when == HELD_OUT
         for ledger in map(self._open, {self._paths[client] for client in clients}):
             release, planned = ledger.release_of(plan, members), self._remaining(ledger)[0]
-            if ledger.charge(release, run, self._split, held_out, entry or Entry(), planned):
-                receipts[ledger.path] = "{} {}".format(*ledger.receipt(run))
+            if receipt := ledger.charge(release, run, self._split, held_out, entry or Entry(), planned):
+                receipts[ledger.path] = "{} {}".format(*receipt)
         paid = {client: receipts[self._paths[client]] for client in clients if self._paths[client] in receipts}
         self._receipts.write(run, paid)
         return list(paid)

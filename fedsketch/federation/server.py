@@ -130,7 +130,7 @@ class Server:
         if self.setup.plan.cohorts.secret:
             own = torch.tensor([client for client in exchange.members if client in held], dtype=torch.int64)
             ask = replace(ask, tensors=ask.tensors | {"cohort": own})
-        return [ask.encode()]
+        return [ask.encoded]
 
     def _meter(self, round: _Round) -> None:
         """Counts an exchange's bytes for one member. They do not depend on who answers, which may be a secret."""

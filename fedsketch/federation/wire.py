@@ -49,6 +49,11 @@ class Message:
     tag: int = 0  # names the model and the hash that it belongs to
     phase: int = 0
 
+    @functools.cached_property
+    def encoded(self) -> bytes:
+        """For a message that goes to many, and whose tensors no longer change."""
+        return self.encode()
+
     def encode(self) -> bytes:
         header = _HEADER.pack(_MAGIC, VERSION, self.kind, self.phase, self.round, self.client, self.tag)
         if not self.tensors:

@@ -138,6 +138,11 @@ def _add(db: sqlite3.Connection, table: str, key: str, releases: Sequence[Releas
     )
 
 
+def _receipt(db: sqlite3.Connection, run: str) -> Receipt:
+    row = _format(db) > 1 and db.execute("SELECT token, rounds FROM receipts WHERE run = ?", (run,)).fetchone()
+    return Receipt(*row) if row else Receipt("", 0)
+
+
 def _excess(release: Release, credit: Sequence[Release], filters: Sequence[Filter]) -> list[Release]:
     """The least unsampled release that, with the credit, costs as much as the unsampled `release` in every filter."""
     assert release.rate == 1
@@ -258,8 +263,8 @@ class Ledger:
         held_out: bool = False,
         entry: Entry = _NO_ENTRY,
         planned: Sequence[Release] = (),
-    ) -> bool:
-        """Records a round of `run` before it is released. If it would pass the limit, writes nothing and is False.
+    ) -> Receipt | None:
+        """Records a round of `run` before it is released. If it would pass the limit, writes nothing and is None.
 
         `split` names a way to hold units out. What is charged under that name did not read them, so it is a credit
         towards one release that reads only the `held_out`, which is charged for the rest of its cost. `planned` is
@@ -271,7 +276,7 @@ class Ledger:
             filters = choice.filters(self.terms)
             due = _excess(release, credit, filters) if held_out else [release]
             if not any(each.spent([*_releases(db), *due]) <= 1 for each in filters):
-                return False
+                return None
             if _format(db) == 1:
                 _upgrade(db)
             db.execute("UPDATE terms SET gaussian_share = ?, renyi_order = ?", choice)
@@ -296,7 +301,7 @@ class Ledger:
                 db.execute("DELETE FROM credits WHERE split = ?", (split,))
             elif split:
                 _add(db, "credits", split, [release])
-        return True
+            return _receipt(db, run)
 
     def trail(self, run: str | None = None) -> list["Spending"]:
         """Each run that it has paid for, or only this one, from the first. Release 0.1.0 kept no trail."""
@@ -317,8 +322,7 @@ class Ledger:
 
     def receipt(self, run: str) -> Receipt:
         with self._transaction() as db:
-            row = _format(db) > 1 and db.execute("SELECT token, rounds FROM receipts WHERE run = ?", (run,)).fetchone()
-        return Receipt(*row) if row else Receipt("", 0)
+            return _receipt(db, run)
 
     def filters(self) -> list[Filter]:
         """Empty while the choice waits for the first release."""

@@ -76,8 +76,13 @@ class FactoredSketch:
         """The linear, unbiased estimate of each parameter. A block that is not folded may be a view."""
         estimates = {}
         for name, (first, *others) in self.parts.items():
-            total = sum((part.unsketch(table) for part in others), first.unsketch(table))
-            estimates[name] = total * first.scale if others else total
+            total = first.unsketch(table)
+            if others:
+                total = total if any(first.hashes) else total.clone()
+                for part in others:
+                    total += part.unsketch(table)
+                total *= first.scale
+            estimates[name] = total
         return estimates
 
     def medians(self, table: Tensor) -> Tensor:
