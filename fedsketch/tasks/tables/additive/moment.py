@@ -8,7 +8,13 @@ from fedsketch.problem.statistic import Statistic, Tensors
 from fedsketch.tasks.tables.additive.histograms import rows_of_unit
 from fedsketch.tasks.tables.additive.model import UNIT, Additive, pieces
 
-K = dict(a=2.0, b=15.0, c=0.0, clip=0.8, cap=12.0, step=0.75, rclip=1.5, rowp=1.0)
+# Directions whose variance is below the ridge learn slowly. It is the sum of these two.
+_NOISE_RIDGE = 2.0  # times the root of the slots: above the noise's largest eigenvalue, so that no step overshoots
+_SAMPLE_RIDGE = 15.0  # over the information in the labels: few units cannot support a fine curve, even without noise
+# The residual at which a usual row's gradient is clipped: of a risk, and of a number in standard units.
+_CLASS_RESIDUAL, _NUMBER_RESIDUAL = 0.8, 1.5
+_STEP = 0.75  # of a Newton step, since momentum adds the rest
+_LEAST_CURVATURE = 1 / 12  # a rare class has little at first, and more as soon as some risks grow
 
 
 def _live(model: Additive) -> int:
@@ -62,17 +68,11 @@ class SecondMoment(Statistic):
 
         curvature = float((shares * (1 - shares)).max()) if model.classes else 1.0
         information = units * min(curvature, 0.25)
-        ridge = (
-            K["a"] * live**0.5 * deviation / weight
-            + K["b"] / information
-            + K["c"] * live * (deviation / information) ** 2
-            + 1e-4
-        )
+        ridge = _NOISE_RIDGE * live**0.5 * deviation / weight + _SAMPLE_RIDGE / information + 1e-4
         spread = float((values / (values + ridge)).sum().clamp(min=1).sqrt())  # the usual norm of a whitened row
         rows = float(model.mean_rows)
-        residual = K["rclip"] if not model.classes else K["clip"]
-        clip = residual * spread * rows ** K["rowp"]
-        gain = K["step"] * min(1 / curvature, K["cap"]) * clip / rows
+        clip = (_CLASS_RESIDUAL if model.classes else _NUMBER_RESIDUAL) * spread * rows
+        gain = _STEP / max(curvature, _LEAST_CURVATURE) * clip / rows
 
         basis, scale = torch.zeros(model.slots, model.slots), torch.zeros(model.slots)
         basis[:live, :live], scale[:live] = vectors * 32767, gain / (values + ridge).sqrt() / 32767 / UNIT

@@ -11,7 +11,8 @@ from fedsketch.tasks.tables.additive.columns import Column
 from fedsketch.tasks.tables.additive.distributions import Distribution
 from fedsketch.tasks.tables.additive.model import QUANTILES
 
-K = dict(ramps=1.0, rs=1.0, rp=0.25, radius=1.1)
+_RAMP_POWER = 0.25  # a column's ramps shrink by this power of their number, or its curve would outweigh all categories
+_RADIUS = 1.1  # times a row's mean norm, so that the second moment clips few rows by much
 
 
 class _Slot(NamedTuple):
@@ -34,12 +35,12 @@ def _slots_of(index: int, column: Column, units: float, most_ramps: int) -> list
     slots = [_Slot(index, code, 0, 0, p, 1, p * (1 - p), p) for code, p in shares.items() if 0 < p < 1]
     if column.numbers.total:
         signal = min(column.numbers.total / column.deviation, column.numbers.total / 10)
-        knots = column.numbers.knots(int(np.clip(K["ramps"] * signal**0.5, 2, most_ramps)))
+        knots = column.numbers.knots(int(np.clip(signal**0.5, 2, most_ramps)))
         lows, highs, weights = knots[:-1].astype(float), knots[1:].astype(float), column.numbers.counts
         ramps = ((column.numbers.values[:, None] - lows) / (highs - lows)).clip(0, 1)
         means = np.average(ramps, 0, weights)
         variances = np.average((ramps - means) ** 2, 0, weights) * numbers
-        scale = K["rs"] / max(len(lows), 1) ** K["rp"]
+        scale = 1 / max(len(lows), 1) ** _RAMP_POWER
         for ramp in zip(lows, highs, means, variances, strict=True):
             slots.append(_Slot(index, grid.NEVER, *ramp[:3], scale, ramp[3], 1 + ramp[3]))
     return slots
@@ -77,7 +78,7 @@ def dealt(histograms: list[Column], pool: int, units: float) -> Tensors:
         **{name: [getattr(slot, name) for slot in slots] for name in ("low", "high", "mean", "scale")},
         **dict(zip(("label_mean", "label_scale"), _label(label.numbers), strict=True)),
         **dict(zip(("mean_rows", "most_rows"), _rows(rows.numbers), strict=True)),
-        "radius": K["radius"] * sum(slot.variance * slot.scale**2 for slot in slots) ** 0.5,
+        "radius": _RADIUS * sum(slot.variance * slot.scale**2 for slot in slots) ** 0.5,
         "kind_shares": [column.kind_shares(units) for column in columns],
         "quantiles": [c.numbers.quantiles(levels) if c.numbers.total else 0 * levels for c in columns],
     }
