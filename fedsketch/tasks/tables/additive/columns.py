@@ -73,7 +73,7 @@ def _numbers(coarse: Histogram, fine: Histogram, splits: np.ndarray) -> Distribu
     likely = _near(sure) | _SMALL_INTEGERS & sure.any()
     thresholds = np.select([sure, likely, _SMALL_INTEGERS], [0, 2, 3.5], np.inf)
     bins = [np.zeros((3, 0))]
-    for cell in np.flatnonzero(variances):
+    for cell in np.flatnonzero(variances).tolist():
         if counts[cell] > thresholds[cell] * spreads[cell]:
             edges = np.linspace(_EDGES[cell], _EDGES[cell + 1], splits[cell] + 1)
             inside = _inside(cell, counts[cell], spreads[cell], parts[cell], fine.deviation)
