@@ -27,7 +27,7 @@ _DEFAULTS = {
     "rounds": additive.ROUNDS,
     "clip_norm": additive.CLIP_NORM,
     "lr": additive.LEARNING_RATE,
-    "lr_schedule": "constant",
+    "lr_schedule": additive.SCHEDULE,
     "momentum": additive.MOMENTUM,
     "compression": 1.0,
 }

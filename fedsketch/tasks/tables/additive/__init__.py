@@ -7,7 +7,8 @@ from fedsketch.tasks.tables.additive.model import Additive, loss, loss_on_featur
 from fedsketch.tasks.tables.additive.moment import SecondMoment
 
 # The training that the stages scale the model for. Every round takes all units.
-ROUNDS, CLIP_NORM, LEARNING_RATE, MOMENTUM = 10, 1.0, 1.0, 0.5
+ROUNDS, CLIP_NORM, LEARNING_RATE, MOMENTUM = 20, 1.0, 1.0, 0.5
+SCHEDULE = "linear"  # steps that shrink average the noise of the last rounds
 
 
 def stages() -> list[Statistic]:

@@ -9,7 +9,9 @@ from fedsketch.tasks.tables.additive.distributions import Distribution, denoised
 
 _EDGES = grid.EDGES.numpy()
 _SMALL_INTEGERS = np.isin(_EDGES[:-1], range(5))  # these cells are so often in use that they need less evidence
-_MOST_BINS, MOST_BUCKETS = 512, 96
+MOST_BUCKETS = 96
+# Of a column's numbers. It gets more the more of them share one cell, as dates do.
+_USUAL_BINS, MOST_BINS = 512, 2048
 
 
 def _support(coarse: np.ndarray, deviation: float) -> np.ndarray:
@@ -19,15 +21,15 @@ def _support(coarse: np.ndarray, deviation: float) -> np.ndarray:
 
 def _near(cells: np.ndarray) -> np.ndarray:
     """Within an octave of any of `cells`. A tail there may have been too thin to be seen."""
-    return np.convolve(cells, np.ones(9), "same") > 0
+    return np.convolve(cells, np.ones(3), "same") > 0
 
 
 def splits_of(coarse: np.ndarray, deviation: float) -> np.ndarray:
     """Into how many parts the second histogram splits each cell. It leaves out those with none."""
     numbers = _support(coarse, deviation)
     total = max(numbers.sum(), deviation)
-    bins = min((total / deviation) ** 2 / 16, _MOST_BINS)  # as many as the noise allows
-    parts = 2 ** np.ceil(np.log2((bins * numbers / total).clip(1, _MOST_BINS)))
+    bins = min((total / deviation) ** 2 / 8, max(MOST_BINS * numbers.max() / total, _USUAL_BINS))  # as the noise allows
+    parts = 2 ** np.ceil(np.log2((bins * numbers / total).clip(1, MOST_BINS)))
     parts *= _near(numbers > 0) | _SMALL_INTEGERS
     parts[grid.ZERO] = 1
     texts = coarse[grid.INTERVALS : grid.MISSING]

@@ -7,7 +7,8 @@ value also has a position from 0 to 1 inside its cell, by which the second histo
 import torch
 from torch import Tensor
 
-_USUAL = [2.0**power * (1 + quarter / 4) for power in range(-8, 32) for quarter in range(4)]
+# Whole octaves, so that a few hundred units fill them above the noise. The edge at 3 gives 0 to 4 a cell each.
+_USUAL = sorted([3.0, *(2.0**power for power in range(-8, 32))])
 _SIZES = [*(2.0**power for power in range(-64, -8, 2)), *_USUAL, *(2.0**power for power in range(32, 65, 2))]
 EDGES = torch.tensor([*(-size for size in reversed(_SIZES)), 0, *_SIZES], dtype=torch.float64)
 

@@ -9,11 +9,10 @@ from torch import Tensor, nn
 from fedsketch.clipping.batches import Batch
 from fedsketch.problem.statistic import Statistic, Tensors
 from fedsketch.tasks.tables.additive import grid
-from fedsketch.tasks.tables.additive.columns import MOST_BUCKETS, Column, Histogram, splits_of
+from fedsketch.tasks.tables.additive.columns import MOST_BINS, MOST_BUCKETS, Column, Histogram, splits_of
 from fedsketch.tasks.tables.additive.model import Additive, pieces
 from fedsketch.tasks.tables.additive.slots import dealt
 
-_MOST_SPLITS = 1024
 # Parts of a unit's squared norm, of which the columns share the rest. A label that is a number needs the most.
 _COUNT, _ROWS, _CLASS, _NUMBER = 0.04, 0.03, 0.04, 0.25
 _LEAST_DEVIATION = 0.2  # without noise, a cell still needs about one unit to count
@@ -126,11 +125,11 @@ class Refinement(Statistic):
 
     def most_cells(self, model: nn.Module) -> int:
         assert isinstance(model, Additive)
-        each = _MOST_SPLITS + grid.INTERVALS + MOST_BUCKETS * grid.SUB_BUCKETS + 1
+        each = 2 * MOST_BINS + grid.INTERVALS + MOST_BUCKETS * grid.SUB_BUCKETS + 1
         return len(model.splits) * each + 1 + model.classes
 
     def _parts(self, model: Additive) -> Tensor:
-        return model.splits.flatten().long().clamp(0, _MOST_SPLITS)
+        return model.splits.flatten().long().clamp(0, MOST_BINS)
 
     def bounded_sum(self, model: nn.Module, batch: Batch, units: Tensor) -> Tensor:
         assert isinstance(model, Additive)

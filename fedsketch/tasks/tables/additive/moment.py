@@ -9,11 +9,13 @@ from fedsketch.tasks.tables.additive.histograms import rows_of_unit
 from fedsketch.tasks.tables.additive.model import UNIT, Additive, pieces
 
 # Directions whose variance is below the ridge learn slowly. It is the sum of these two.
-_NOISE_RIDGE = 2.0  # times the root of the slots: above the noise's largest eigenvalue, so that no step overshoots
+_NOISE_RIDGE = 2.5  # times the root of the slots: above the noise's largest eigenvalue, so that no step overshoots
 _SAMPLE_RIDGE = 15.0  # over the information in the labels: few units cannot support a fine curve, even without noise
 # The residual at which a usual row's gradient is clipped: of a risk, and of a number in standard units.
 _CLASS_RESIDUAL, _NUMBER_RESIDUAL = 0.8, 1.5
-_STEP = 0.75  # of a Newton step, since momentum adds the rest
+# Clipping harder trades noise for bias. That pays above this much noise in a prediction, down to this part of the norm.
+_SLIGHT_NOISE, _HARDEST_CLIP = 0.015, 0.6
+_STEP = 0.9  # of a Newton step, since momentum adds the rest
 _LEAST_CURVATURE = 1 / 12  # a rare class has little at first, and more as soon as some risks grow
 
 
@@ -71,7 +73,9 @@ class SecondMoment(Statistic):
         ridge = _NOISE_RIDGE * live**0.5 * deviation / weight + _SAMPLE_RIDGE / information + 1e-4
         spread = float((values / (values + ridge)).sum().clamp(min=1).sqrt())  # the usual norm of a whitened row
         rows = float(model.mean_rows)
-        clip = (_CLASS_RESIDUAL if model.classes else _NUMBER_RESIDUAL) * spread * rows
+        noise = deviation * spread**2 * len(model.offset) ** 0.5 / units
+        harder = max((_SLIGHT_NOISE / max(noise, _SLIGHT_NOISE)) ** 0.25, _HARDEST_CLIP)
+        clip = (_CLASS_RESIDUAL if model.classes else _NUMBER_RESIDUAL) * harder * spread * rows
         gain = _STEP / max(curvature, _LEAST_CURVATURE) * clip / rows
 
         basis, scale = torch.zeros(model.slots, model.slots), torch.zeros(model.slots)

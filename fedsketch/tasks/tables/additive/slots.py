@@ -12,6 +12,7 @@ from fedsketch.tasks.tables.additive.distributions import Distribution
 from fedsketch.tasks.tables.additive.model import QUANTILES
 
 _RAMP_POWER = 0.25  # a column's ramps shrink by this power of their number, or its curve would outweigh all categories
+_SIGNAL_PER_RAMP = 4  # units, in deviations of the noise, that a first ramp needs. Each further one needs more
 _RADIUS = 1.1  # times a row's mean norm, so that the second moment clips few rows by much
 
 
@@ -35,7 +36,7 @@ def _slots_of(index: int, column: Column, units: float, most_ramps: int) -> list
     slots = [_Slot(index, code, 0, 0, p, 1, p * (1 - p), p) for code, p in shares.items() if 0 < p < 1]
     if column.numbers.total:
         signal = min(column.numbers.total / column.deviation, column.numbers.total / 10)
-        knots = column.numbers.knots(int(np.clip(signal**0.5, 2, most_ramps)))
+        knots = column.numbers.knots(int(np.clip((signal / _SIGNAL_PER_RAMP) ** (2 / 3), 2, most_ramps)))
         lows, highs, weights = knots[:-1].astype(float), knots[1:].astype(float), column.numbers.counts
         ramps = ((column.numbers.values[:, None] - lows) / (highs - lows)).clip(0, 1)
         means = np.average(ramps, 0, weights)
