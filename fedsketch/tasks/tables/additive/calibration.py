@@ -33,7 +33,7 @@ def _scales(model: Additive) -> tuple[float, float]:
     """For the residuals and the curvatures, so that few rows exceed norm 1. More units can afford longer tails."""
     if model.classes:
         return (1.0, 2.0) if model.classes == 2 else (0.7, 1.0)
-    return 1 / float((model.units.nan_to_num(1.0).clamp(900, 90_000) / 100).sqrt()), 0.3
+    return 1 / float(((model.units / model.most_rows).nan_to_num(1.0).clamp(900, 90_000) / 100).sqrt()), 0.3
 
 
 def _terms(model: Additive, outputs: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

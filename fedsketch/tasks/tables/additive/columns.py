@@ -57,13 +57,21 @@ def _inside(cell: int, count: float, spread: float, parts: np.ndarray, deviation
     """Shares a cell's count, which has noise of `spread`, among its parts."""
     if len(parts) == 1:
         return np.array([count])
-    found = denoised(parts, deviation, 3.3)
+    threshold = max(np.sqrt(2 * np.log(len(parts))) + 0.5, 3.3)  # the more parts, the larger the largest noise
+    found = denoised(parts, deviation, threshold, max(count - spread, spread))
     if not found.any() and _SMALL_INTEGERS[cell] and parts[0] > count - 2 * deviation:
         found[0] = count
     rest = count - found.sum()
-    if found.any() and rest < 2 * (spread + deviation * np.count_nonzero(found) ** 0.5):
+    if not found.any():
+        return found + rest / len(parts)
+    if rest < min(2 * (spread + deviation * np.count_nonzero(found) ** 0.5), count / 3):
         return found
-    return found + rest / len(parts)
+    # A small rest is the tails of what was found. A large one may lie anywhere in the cell.
+    first, last = np.flatnonzero(found)[[0, -1]]
+    reach = int((last - first) / 2 + 2 * len(parts) * (rest / count) ** 2)
+    around = found[max(first - reach, 0) : last + reach + 1]
+    around += rest / len(around)
+    return found
 
 
 def _numbers(coarse: Histogram, fine: Histogram, splits: np.ndarray) -> Distribution:

@@ -6,26 +6,28 @@ from dataclasses import dataclass
 import numpy as np
 
 
-def denoised(counts: np.ndarray, deviation: float, threshold: float) -> np.ndarray:
+def denoised(counts: np.ndarray, deviation: float, threshold: float, enough: float = math.inf) -> np.ndarray:
     """Keeps the runs of cells whose sum stands `threshold` deviations above zero, and makes all other cells zero.
 
     A cell that is clear by itself keeps its count. Of the runs the clearest goes first, and is given its mean.
+    The search ends once `enough` is found, since any further run would be noise.
     """
     left = counts <= (threshold + 1.5) * deviation
     result = np.where(left, 0.0, counts)
     widths = np.unique(np.geomspace(1, len(counts), 2 * len(counts).bit_length()).round().astype(int))
     starts = np.arange(len(counts))[:, None]
     ends = np.minimum(starts + widths, len(counts))
-    while True:
+    while result.sum() < enough:
         sums, sizes = (np.concatenate([[0], x.cumsum()]) for x in (counts * left, left))
         sums, sizes = sums[ends] - sums[starts], sizes[ends] - sizes[starts]
         scores = np.where(sizes > 0, sums, 0) / np.sqrt(sizes.clip(1))
         start, width = np.unravel_index(scores.argmax(), scores.shape)
         if not scores[start, width] > threshold * deviation:
-            return result
+            break
         run = slice(start, ends[start, width])
         result[run] += left[run] * sums[start, width] / sizes[start, width]
         left[run] = False
+    return result
 
 
 def roundest(low: float, high: float) -> float:

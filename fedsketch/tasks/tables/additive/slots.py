@@ -61,8 +61,8 @@ def _rows(rows: Distribution) -> tuple[float, float]:
     """The mean number of rows in a unit, and a number that the units of nearly all rows stay within."""
     if not rows.total:
         return 1.0, 1.0
-    values = rows.values.clip(1)
-    most = rows.quantiles(np.array([0.99]), rows.counts * values)[0]
+    values = np.floor(rows.values).clip(1)
+    most = np.floor(rows.quantiles(np.array([0.99]), rows.counts * values)[0])
     return np.average(values, weights=rows.counts), max(most, 1)
 
 
