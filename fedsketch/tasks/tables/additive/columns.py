@@ -9,7 +9,7 @@ from fedsketch.tasks.tables.additive.distributions import Distribution, denoised
 
 _EDGES = grid.EDGES.numpy()
 _SMALL_INTEGERS = np.isin(_EDGES[:-1], range(5))  # these cells are so often in use that they need less evidence
-MOST_BUCKETS = 96
+MOST_BUCKETS, _GUESSED_PARTS = 96, 16
 # Of a column's numbers. It gets more the more of them share one cell, as dates do.
 _USUAL_BINS, MOST_BINS = 512, 2048
 
@@ -28,7 +28,9 @@ def splits_of(coarse: np.ndarray, deviation: float) -> np.ndarray:
     """Into how many parts the second histogram splits each cell. It leaves out those with none."""
     numbers = _support(coarse, deviation)
     total = max(numbers.sum(), deviation)
-    bins = min((total / deviation) ** 2 / 8, max(MOST_BINS * numbers.max() / total, _USUAL_BINS))  # as the noise allows
+    bins = min(
+        (total / deviation) ** 2 / 24, max(MOST_BINS * numbers.max() / total, _USUAL_BINS)
+    )  # as the noise allows
     parts = 2 ** np.ceil(np.log2((bins * numbers / total).clip(1, MOST_BINS)))
     parts *= _near(numbers > 0) | _SMALL_INTEGERS
     parts[grid.ZERO] = 1
@@ -53,18 +55,33 @@ def _confirmed(coarse: Histogram, sums: np.ndarray, variances: np.ndarray) -> np
     return seen & ((first > 5.5 * coarse.deviation * np.sqrt(size)) | (second > 2.5 * np.sqrt(variance)))[run]
 
 
-def _inside(cell: int, count: float, spread: float, parts: np.ndarray, deviation: float) -> np.ndarray:
-    """Shares a cell's count, which has noise of `spread`, among its parts."""
+def _guess(cell: int, counts: np.ndarray, parts: int) -> np.ndarray:
+    """Shares of a cell's equal parts, if they are too thin to be seen. A tail falls away from its fuller neighbour."""
+    if cell in (0, grid.INTERVALS - 1):
+        return np.ones(parts) / parts
+    below, own, above = counts[cell - 1 : cell + 2].clip(0)
+    widths = np.diff(_EDGES[cell - 1 : cell + 3])
+    slope = (above / widths[2] - below / widths[0]) * widths[1] / own / 2 if max(below, above) > 2 * own else 0.0
+    shares = np.exp(np.clip(slope, -20, 20) * np.linspace(0, 1, parts))
+    return shares / shares.sum()
+
+
+def _inside(cell: int, counts: np.ndarray, spread: float, parts: np.ndarray, deviation: float) -> np.ndarray:
+    """Shares a cell's count, which has noise of `spread`, among equal parts."""
+    count = counts[cell]
     if len(parts) == 1:
-        return np.array([count])
+        return np.array([count]) if _SMALL_INTEGERS[cell] else count * _guess(cell, counts, _GUESSED_PARTS)
     threshold = max(np.sqrt(2 * np.log(len(parts))) + 0.5, 3.3)  # the more parts, the larger the largest noise
     found = denoised(parts, deviation, threshold, max(count - spread, spread))
     if not found.any() and _SMALL_INTEGERS[cell] and parts[0] > count - 2 * deviation:
         found[0] = count
-    rest = count - found.sum()
     if not found.any():
-        return found + rest / len(parts)
-    if rest < min(2 * (spread + deviation * np.count_nonzero(found) ** 0.5), count / 3):
+        return count * _guess(cell, counts, _GUESSED_PARTS)
+    rest, size = count - found.sum(), np.count_nonzero(found)
+    above_even = (found.sum() - count * size / len(parts)) / (deviation * size**0.5)
+    if above_even < threshold + 1 and not _SMALL_INTEGERS[cell]:  # noise may have heaped up an even spread
+        return count * (found / found.sum() + _guess(cell, counts, len(parts))) / 2
+    if rest < min(2 * (spread + deviation * size**0.5), count / 3):
         return found
     # A small rest is the tails of what was found. A large one may lie anywhere in the cell.
     first, last = np.flatnonzero(found)[[0, -1]]
@@ -85,8 +102,8 @@ def _numbers(coarse: Histogram, fine: Histogram, splits: np.ndarray) -> Distribu
     bins = [np.zeros((3, 0))]
     for cell in np.flatnonzero(variances).tolist():
         if counts[cell] > thresholds[cell] * spreads[cell]:
-            edges = np.linspace(_EDGES[cell], _EDGES[cell + 1], splits[cell] + 1)
-            inside = _inside(cell, counts[cell], spreads[cell], parts[cell], fine.deviation)
+            inside = _inside(cell, counts, spreads[cell], parts[cell], fine.deviation)
+            edges = np.linspace(_EDGES[cell], _EDGES[cell + 1], len(inside) + 1)
             bins.append(np.stack([edges[:-1], edges[1:], inside])[:, inside > 0])
     return Distribution(*np.concatenate(bins, 1))
 
