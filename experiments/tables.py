@@ -2,8 +2,8 @@
 
     python -m experiments.tables adult/ heart/ diabetes130/ --noise server shared
 
-A folder holds `sites/`, with a CSV file for each site, and `test.csv`, which no run sees. Each TOML file in it is a job,
-as for `--config`. A folder with none gets the jobs of docs/additive.md whose label it has. The score is AUROC for two
+A folder holds `sites/`, with a CSV file for each site, and `test.csv`, which no run sees. Each TOML file in it has the
+flags of a job. A folder with none gets the jobs of docs/additive.md whose label it has. The score is AUROC for two
 classes, accuracy for more, and R² for a number. `private` is the run's own estimate of it, from held-out units.
 """
 

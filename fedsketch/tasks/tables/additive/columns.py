@@ -28,9 +28,8 @@ def splits_of(coarse: np.ndarray, deviation: float) -> np.ndarray:
     """Into how many parts the second histogram splits each cell. It leaves out those with none."""
     numbers = _support(coarse, deviation)
     total = max(numbers.sum(), deviation)
-    bins = min(
-        (total / deviation) ** 2 / 24, max(MOST_BINS * numbers.max() / total, _USUAL_BINS)
-    )  # as the noise allows
+    bins = (total / deviation) ** 2 / 24  # with more, the second histogram could not tell an even spread from noise
+    bins = min(bins, max(MOST_BINS * numbers.max() / total, _USUAL_BINS))
     parts = 2 ** np.ceil(np.log2((bins * numbers / total).clip(1, MOST_BINS)))
     parts *= _near(numbers > 0) | _SMALL_INTEGERS
     parts[grid.ZERO] = 1

@@ -57,11 +57,11 @@ def _label(label: Distribution) -> tuple[float, float]:
     return mean, spread or np.average(label.highs - label.lows, weights=label.counts)
 
 
-def _rows(rows: Distribution) -> tuple[float, float]:
+def _rows(rows: Distribution, deviation: float) -> tuple[float, float]:
     """The mean number of rows in a unit, and a number that the units of nearly all rows stay within."""
-    if not rows.total:
-        return 1.0, 1.0
     values = np.floor(rows.values).clip(1)
+    if rows.counts[values > 1].sum() < 4 * deviation:  # noise alone makes that many units of several rows
+        return 1.0, 1.0
     most = np.floor(rows.quantiles(np.array([0.99]), rows.counts * values)[0])
     return np.average(values, weights=rows.counts), max(most, 1)
 
@@ -78,7 +78,7 @@ def dealt(histograms: list[Column], pool: int, units: float) -> Tensors:
     numbers = {
         **{name: [getattr(slot, name) for slot in slots] for name in ("low", "high", "mean", "scale")},
         **dict(zip(("label_mean", "label_scale"), _label(label.numbers), strict=True)),
-        **dict(zip(("mean_rows", "most_rows"), _rows(rows.numbers), strict=True)),
+        **dict(zip(("mean_rows", "most_rows"), _rows(rows.numbers, rows.deviation), strict=True)),
         "radius": _RADIUS * sum(slot.variance * slot.scale**2 for slot in slots) ** 0.5,
         "kind_shares": [column.kind_shares(units) for column in columns],
         "quantiles": [c.numbers.quantiles(levels) if c.numbers.total else 0 * levels for c in columns],
