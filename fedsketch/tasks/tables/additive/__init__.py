@@ -1,4 +1,4 @@
-"""The additive model for tables, and the private stages that set it up. docs/additive.md has the method."""
+"""The additive model for tables, and the stages that set it up (docs/additive.md). Private."""
 
 from fedsketch.problem.statistic import Statistic
 from fedsketch.tasks.tables.additive.calibration import Calibration
