@@ -14,7 +14,7 @@ from experiments.sites import witness
 from experiments.sites.consortium import JOB, Consortium, made_up_table, quietly
 from experiments.sites.relay import Relay
 
-_SITES, _MOST_FAILURES = 4, 3
+_SITES, _SUMS, _MOST_FAILURES = 4, 25, 3
 
 
 class Trial:
@@ -52,10 +52,10 @@ class Trial:
         return len(journal.read_bytes().partition(b"\n")[2]) if journal.exists() else 0
 
     def run(self, out: str, faults: int) -> bool:
-        """Whether the run has finished. Each fault comes a moment after a random one of its 15 sums has begun."""
+        """Whether the run has finished. Each fault comes a moment after a random one of its sums has begun."""
         group = self.group
         self._start("hub", out)
-        for sums in sorted(self._draw.randrange(16) for _ in range(faults)):
+        for sums in sorted(self._draw.randrange(_SUMS + 1) for _ in range(faults)):
             group.wait_for(lambda sums=sums: self._begun(out) >= sums or not group.processes["hub"].is_alive())  # type: ignore[misc]
             time.sleep(self._draw.uniform(0, 0.1))
             self._strike(out)

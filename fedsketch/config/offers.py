@@ -10,6 +10,7 @@ from fedsketch.config import policy
 from fedsketch.config.plugins import choose
 from fedsketch.errors import FedsketchError
 from fedsketch.privacy.ledger import Trust
+from fedsketch.privacy.secure_sum import MOST_MEMBERS
 from fedsketch.privacy.units import UNITS
 from fedsketch.settings import Settings, parse
 from fedsketch.tasks.folders import key
@@ -24,8 +25,8 @@ class Offer(pydantic.BaseModel):
     unit: Literal["example", "person", "client"] = "example"
     person_column: str | None = None
     trust: Trust = "secure-sum"
-    smallest_cohort: int = pydantic.Field(default=2, ge=2)
-    colluders: int = pydantic.Field(default=1, ge=1)
+    smallest_cohort: int = pydantic.Field(default=2, ge=2, le=MOST_MEMBERS)
+    colluders: int = pydantic.Field(default=1, ge=1, lt=MOST_MEMBERS)
 
     @classmethod
     def of(cls, site: policy.Site) -> "Offer":

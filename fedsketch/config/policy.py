@@ -13,12 +13,14 @@ from fedsketch.federation.roster import FORMAT, Stored
 from fedsketch.privacy.accounting import rounded_up
 from fedsketch.privacy.ledger import Trust
 from fedsketch.privacy.plan import Plan
+from fedsketch.privacy.secure_sum import MOST_MEMBERS
 from fedsketch.privacy.units import UNITS
 from fedsketch.settings import BUILT_IN, OWN_FILES, Settings
 from fedsketch.tasks.registry import BUILT_IN as PUBLIC_TASKS
 
 FILE, LEDGER = "site.toml", "site.ledger"
 _TRUSTS = ("nobody", "secure-sum", "server")
+_MOST_DELTA = 1e-4
 _NEEDED = {"secure-sum": "a secure sum", "server": "a server that is trusted to follow the protocol"}
 
 
@@ -42,9 +44,9 @@ class Site(Stored):
     plug_ins: list[str] = Field([], description="Methods, optimizers and partitions, as package.module:name.")
     trust: Trust = Field("secure-sum", description="Whose noise may count beside ours: nobody, secure-sum or server.")
     epsilon: float = Field(gt=0, description="The most for one run. The ledger has the limit over all runs.")
-    smallest_cohort: int = Field(2, ge=2, description="The fewest sites in a secure sum.")
+    smallest_cohort: int = Field(2, ge=2, le=MOST_MEMBERS, description="The fewest sites in a secure sum.")
     colluders: int = Field(
-        1, ge=1, description="The fewest sites that a secure sum must allow to side with the server."
+        1, ge=1, lt=MOST_MEMBERS, description="The fewest sites that a secure sum must allow to side with the server."
     )
 
     @pydantic.model_validator(mode="after")
@@ -72,6 +74,8 @@ class Site(Stored):
         for name in (*BUILT_IN, "partition"):
             if ":" in (value := getattr(asked, name)) and value not in self.plug_ins:
                 raise FedsketchError(f"this site does not accept {name} {value}")
+        if self.columns and asked.task in OWN_FILES and asked.task != "csv":
+            raise FedsketchError(f"this site holds tables, which task {asked.task} must not read")
         if asked.windows == "fixed" and plan.protected.within_client:
             raise FedsketchError("this site does not accept fixed windows, which protect a passage far less")
         if list(UNITS).index(plan.unit) < list(UNITS).index(self.unit):
@@ -87,8 +91,19 @@ class Site(Stored):
             raise FedsketchError(f"a sum may have only {fewest} sites, and this site needs {self.smallest_cohort}")
         if plan.mechanism.counts_colluders and plan.colluders < self.colluders:
             raise FedsketchError(f"the run allows for {plan.colluders} colluder(s), and this site for {self.colluders}")
-        # The server chooses its delta, and a large one would make any epsilon look small.
-        if (epsilon := replace(plan, delta=delta).epsilon() or 0) > self.epsilon:
+        if (epsilon := self.epsilon_of(plan, delta)) > self.epsilon:
             raise FedsketchError(
-                f"this run's epsilon is {rounded_up(epsilon)} at delta {delta:g}; this site accepts {self.epsilon:g}"
+                f"this run's epsilon is {rounded_up(epsilon)} at delta {delta:g} for each {self.unit}; "
+                f"this site accepts {self.epsilon:g}"
             )
+        if plan.delta > max(delta, _MOST_DELTA):  # the run's summary states its epsilon at that delta
+            raise FedsketchError(f"this site accepts no delta above {max(delta, _MOST_DELTA):g}")
+
+    def epsilon_of(self, plan: Plan, delta: float) -> float:
+        """For this site's unit, and at its delta: a server's large one would make any epsilon look small.
+
+        A part of a larger unit can turn that unit's clipped sum round, which is twice the bound away.
+        """
+        if plan.unit == self.unit:
+            return replace(plan, delta=delta).epsilon() or 0
+        return replace(plan, delta=delta, sample_rate=1.0).epsilon_with(plan.mechanism.secret_share() / 2)

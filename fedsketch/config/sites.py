@@ -12,11 +12,13 @@ from fedsketch.privacy.ledger import Ledger
 from fedsketch.privacy.redaction import redact_errors
 from fedsketch.problem.task import Task
 from fedsketch.settings import BUILT_IN, OWN_FILES, Settings, parse
-from fedsketch.tasks import schemas
+from fedsketch.tasks import fashion_mnist, idx, mnist, schemas, text
 from fedsketch.tasks.folders import key
 from fedsketch.tasks.registry import BUILT_IN as PUBLIC_TASKS
 from fedsketch.tasks.registry import WITH_SCHEMA, load_task
 from fedsketch.tasks.request import Request
+
+_CHECKSUMS = {"mnist": mnist.SHA256, "fashion-mnist": fashion_mnist.SHA256}
 
 
 @dataclass(frozen=True)
@@ -75,8 +77,10 @@ class SiteFolder:
         if asked.clients != count:  # or one site's data would be several clients', or nobody's
             raise FedsketchError(f"the run has {asked.clients} clients, and the roster {count} sites")
         own, data = self.policy, self.resolved(self.policy.data_dir)
-        if asked.task in PUBLIC_TASKS and not (data and any(data.glob("*-ubyte*"))):
-            data = None  # a public data set is never fetched into the site's own folder
+        if asked.task in PUBLIC_TASKS and not (data and idx.is_copy(data, _CHECKSUMS.get(asked.task, {}))):
+            data = None  # these tasks deal their examples out to the sites, which no guarantee covers
+        if asked.task == "text" and data and data.is_file() and data.suffix.lower() not in text.SUFFIXES:
+            raise FedsketchError("this site's file is no text")
         local = {
             "data_dir": data,
             "encoding": own.encoding if asked.task in ("csv", "text") else None,
@@ -89,7 +93,10 @@ class SiteFolder:
         if asked.task in OWN_FILES and data is None:
             raise FedsketchError(f"task {asked.task} needs a data-dir, and this site has none")
         with redact_errors("loading the task"):
-            return load_task(settings, files, (index, count), site=self.name)
+            task = load_task(settings, files, (index, count), site=self.name)
+        if task.files != files:  # they are stored beside the site's own records
+            raise FedsketchError("the server's public files are not those of this task")
+        return task
 
     def _require_own_columns(self, asked: Settings, files: dict[str, bytes]) -> None:
         """A server that could name any column, or any schema, could ask about the rows by what makes a site fail."""
@@ -100,6 +107,8 @@ class SiteFolder:
 
         header = schemas.stored(Request(asked, files, None), Header, schemas.HEADER)
         assert header
+        if key(header.label) != key(asked.label or ""):  # which the ledger's trail names
+            raise FedsketchError("the run's settings and its columns name different labels")
         if unknown := [
             name
             for name in filter(None, (header.label, *header.inputs))

@@ -159,11 +159,12 @@ class Clients:
         has_begun = round or self.replica.results
         if not self._accounts:
             return require_unpaid(self.run, self.held) if has_begun else None
-        if self._operator.server:
+        begun = list(self.replica.results)
+        if self._operator.server:  # whose word on what is over is not taken, as it could still ask for it
             self.answered = self._accounts.answered(self.run)
-        if has_begun:
+            round, begun = self.answered.round + 1, list(filter(self.answered.has_stage, range(len(self._plan.stages))))
+        if has_begun or self._operator.server:
             self._accounts.require_same_ledgers(self.run)
-        begun = [n for n in range(len(self._plan.stages)) if n in self.replica.results or self.answered.has_stage(n)]
         self.cost = self._accounts.require_room(round, begun)
 
     def _update(self, message: Message) -> None:
@@ -215,7 +216,10 @@ class Clients:
     def _enter_stage(self, stage: int, ask: Message) -> bool:
         self.is_in_step = self.is_in_step and ask.tag == self.replica.version
         if self.is_in_step:
-            self.answered.enter_stage(self._plan, stage, int(ask.tensors.get("next_round", 0)))
+            next_round = ask.tensors.get("next_round", torch.tensor([0]))
+            if (next_round.dtype, next_round.shape) != (torch.int64, (1,)):
+                raise FedsketchError("received a call whose next round is no whole number")
+            self.answered.enter_stage(self._plan, stage, int(next_round))
         return self.is_in_step
 
     def _sum(self, stage: int | None, members: int) -> tuple[Mechanism, Spec, Releases]:

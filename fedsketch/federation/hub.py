@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from fedsketch.errors import FedsketchError
 from fedsketch.federation import wire
+from fedsketch.federation.bench import Bench
 from fedsketch.federation.colluders import count_colluders
 from fedsketch.federation.round import Outcome
 from fedsketch.federation.server import Server
@@ -80,6 +81,7 @@ class Hub:
         self._nodes: dict[int, _Node] = {}
         self._online: set[int] = set()
         self._saving = False
+        self._bench = Bench(self._plan.min_clients(self._plan.clients))
         self.kernels = {server.replica.kernels}  # all that the server and the nodes use
         self.seconds = {"clients": 0.0, "server": 0.0}  # of the latest round
 
@@ -114,7 +116,7 @@ class Hub:
         """Plays the next round of training, or a stage. None if the plan passes over the round."""
         server, began = self._server, time.perf_counter()
         nodes = list(self._ready().values())
-        server.keys = {client: key for id in nodes for client, key in self._nodes[id].keys.items()}
+        server.keys = self._bench.next_cohort({c: key for id in nodes for c, key in self._nodes[id].keys.items()})
         if not (server.open_round() if stage is None else server.open_stage(stage)):
             return None
         outcome, waited = None, 0.0
@@ -124,6 +126,7 @@ class Hub:
             waited += time.perf_counter() - asked
             server.memories.clear()
             outcome = server.close_exchange(sum(len(self._nodes[id].held or ()) for id in nodes))
+        self._bench.note_failures(server.missed & server.keys.keys())
         self.seconds = {"clients": waited, "server": time.perf_counter() - began - waited}
         return outcome
 

@@ -51,6 +51,7 @@ class Server:
         self.memories: dict[int, Tensors] = {}  # the clients', across a stop
         self.keyring: Keyring | None = None  # the roster's, if it has one
         self.keys: dict[int, bytes] = {}  # for the signed secure sum: those of the clients that are there
+        self.missed: set[int] = set()  # the clients that did not answer the latest exchange
         self._state: Tensors = {}  # the method's
         self._updates: deque[bytes] = deque()  # the latest, as long as they are smaller than the model
         self._round: _Round | None = None
@@ -101,7 +102,7 @@ class Server:
             raise FedsketchError("it has no key for the secure sum")
         for client, key in keys.items() if self.keyring else ():
             assert self.keyring
-            self.keyring.require_signed(run, client, key)
+            self.keyring.require_usable(run, client, key)
         return keys
 
     def _open(self, steps: Steps[Outcome], ask: Message) -> bool:
@@ -186,6 +187,7 @@ class Server:
         round = self._round
         assert round is not None
         self._log_projections(round.exchange.excess)
+        self.missed = set(round.exchange.awaited)
         try:
             round.exchange, round.ask = round.steps.send(reached), None
             self._meter(round)

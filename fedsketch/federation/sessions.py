@@ -63,9 +63,11 @@ class Sessions:
         return sorted(keys)
 
     def masks_for(self, ask: wire.Message) -> Callable[[int, int], np.ndarray]:
-        """Gives a client's mask of so many cells. It depends on every byte of the call that has a meaning."""
+        """Gives a client's mask of so many cells. It depends on the whole call, with its types and shapes."""
         tensors = (
-            part for name in sorted(ask.tensors) for part in (name.encode(), wire.unpack_bytes(ask.tensors[name]))
+            part
+            for name, x in sorted(ask.tensors.items())
+            for part in (name.encode(), f"{x.dtype} {tuple(x.shape)}".encode(), wire.unpack_bytes(x))
         )
         keys, call = keys_in(ask.tensors), digest_of(b"%d %d" % (ask.round, ask.tag), *tensors)
         return lambda client, cells: self._own[client].mask(keys, call, cells)

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import math
 import re
 import struct
 import sys
@@ -17,6 +18,7 @@ from fedsketch.errors import FedsketchError
 
 VERSION = 1
 _MAGIC = b"FSKM"
+_LARGEST_EMPTY = 2**16  # such a tensor costs its sender nothing, and whoever walks its rows much
 _HEADER = struct.Struct("<4sBBBxIIQ")
 
 
@@ -102,8 +104,10 @@ def decode(data: bytes, device: torch.device | str = "cpu") -> Message:
         raise FedsketchError(f"received a message in format {version}, and this release speaks format {VERSION}")
     try:
         body = safetensors.torch.load(data[_HEADER.size :]) if len(data) > _HEADER.size else {}
+        if any(not x.numel() and math.prod(filter(None, x.shape)) > _LARGEST_EMPTY for x in body.values()):
+            raise ValueError("an empty tensor has a vast shape")
         return Message(Kind(kind), round, {name: x.to(device) for name, x in body.items()}, client, tag, phase)
-    except (safetensors.SafetensorError, ValueError, KeyError, RuntimeError) as error:
+    except (safetensors.SafetensorError, ValueError, KeyError, RuntimeError, TypeError, OverflowError) as error:
         raise FedsketchError(f"received a damaged message: {error}") from None
 
 

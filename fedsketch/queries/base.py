@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from fedsketch.clipping.batches import LossFn
@@ -15,6 +14,7 @@ from fedsketch.queries.data import ClientData
 from fedsketch.sketch.layout import Folding
 
 _LOG = logging.getLogger(__name__)
+_RAMP = 1e-5  # of the bound
 
 
 class Step(NamedTuple):
@@ -58,8 +58,11 @@ class Query(ABC):
             _LOG.warning("some %ss add nothing, as the model fails on them or their gradient is not finite", unit)
 
     def _counts(self, norms: Tensor) -> Tensor:
-        """For each unit: up if it was left whole, and down if it was clipped."""
+        """For each unit: up if it was left whole, and down if it was clipped.
+
+        The step between the two is a steep ramp, since a norm's last bit may depend on the other units in its pass.
+        """
         plan = self._plan
         assert plan.clip_norm is not None
-        signs = torch.where(norms <= plan.sketch_bound, 1.0, -1.0).to(norms.dtype)
+        signs = ((1 - norms / plan.sketch_bound) / _RAMP).nan_to_num_(-1.0).clamp_(-1, 1)
         return signs.mul_(plan.protected.took_part(norms)) * plan.count_share * plan.clip_norm

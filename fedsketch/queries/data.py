@@ -97,26 +97,25 @@ class ClientData:
         rows = Rows.grouped(batch, ids)
         if not plan.held_out:
             return rows, Rows((torch.zeros(0),), None)
-        ids = self._row_ids(client, batch) if ids is None else ids
-        held_out = torch.zeros(size_of(batch), dtype=torch.bool) if ids is None else is_held_out(ids, plan.held_out)
+        held_out = self._held_out_rows(client, batch) if ids is None else is_held_out(ids, plan.held_out)
         return rows.chosen(~held_out.to(self.device)), rows.chosen(held_out.to(self.device))
 
-    def _row_ids(self, client: int, batch: Batch) -> Tensor | None:
-        """None if a second reading gives other ids: a row could then be held out now and trained on after a restart."""
+    def _held_out_rows(self, client: int, batch: Batch) -> Tensor:
+        """A row whose id differs at a second reading is trained on, or it could change its side after a restart."""
         task, seeded = self._task, self._task.recipe.row_ids
         if task.has_fixed_rows:
-            return row_ids(batch)
+            return is_held_out(row_ids(batch), self.plan.held_out)
         with secret_draws(Source()):  # which puts the generators back, however a reading seeds them
             ids = seeded(client) if seeded else row_ids(batch)
-            again = seeded(client) if seeded else row_ids(self._read(client))
-        if torch.equal(ids, again) or (not seeded and torch.equal(ids.sort().values, again.sort().values)):
-            return ids
-        _LOG.warning(
-            "client %d holds nothing out for the evaluation, as its examples differ from one reading to the next. "
-            "Give each an id with person_ids, or augment in the model",
-            client,
-        )
-        return None
+            repeats = ids == seeded(client) if seeded else torch.isin(ids, row_ids(self._read(client)))
+        if not repeats.all():
+            _LOG.warning(
+                "client %d holds out none of the %d examples that differ from one reading to the next. "
+                "Give each an id with person_ids, or augment in the model",
+                client,
+                int((~repeats).sum()),
+            )
+        return is_held_out(ids, self.plan.held_out) & repeats
 
 
 class FeatureData(ClientData):

@@ -1,6 +1,7 @@
 """The four IDX files in which MNIST and Fashion-MNIST come."""
 
 import gzip
+import hashlib
 import math
 import struct
 import zlib
@@ -49,6 +50,19 @@ def _read(folder: Path, name: str, item: tuple[int, ...]) -> np.ndarray:
     if (magic, tuple(sides), len(values)) != (0x801 + len(item), item, count * math.prod(item)):
         raise FedsketchError(f"{path} is not a whole IDX file of 28 x 28 images or their labels")
     return values.reshape(count, *item)
+
+
+def is_copy(folder: Path, checksums: Mapping[str, str]) -> bool:
+    """Whether `folder` holds the published files, packed or not."""
+
+    def checksum(name: str) -> str:
+        with (folder / name).open("rb") if (folder / name).is_file() else gzip.open(folder / f"{name}.gz") as file:
+            return hashlib.sha256(file.read(_LARGEST_FILE)).hexdigest()
+
+    try:
+        return bool(checksums) and all(checksum(name) == published for name, published in checksums.items())
+    except (OSError, EOFError, zlib.error):
+        return False
 
 
 def downloaded(task: str, url: str, checksums: Mapping[str, str], advice: str = download.ADVICE) -> Path:

@@ -12,7 +12,7 @@ from fedsketch.tasks.folders import by_name, data_files, entries, files_in, read
 from fedsketch.tasks.request import Request
 from fedsketch.tasks.roster import Roster
 
-_SUFFIXES = (".txt", ".md")
+SUFFIXES = (".txt", ".md")
 
 
 def load(request: Request) -> Task:
@@ -25,14 +25,14 @@ def load(request: Request) -> Task:
 
 def _clients(root: Path) -> dict[str, Path]:
     if not root.is_dir():
-        return by_name(files_in(root, _SUFFIXES))
+        return by_name(files_in(root, SUFFIXES))
     found = entries(root)
     for path in found:
-        if not path.is_dir() and path.suffix.lower() not in _SUFFIXES:
+        if not path.is_dir() and path.suffix.lower() not in SUFFIXES:
             raise FedsketchError(f"{path} is not a .txt or .md file: convert it, or move it away")
     warn_of_equal_files(filter(Path.is_file, found))
     return by_name(found)
 
 
 def _texts(path: Path, encoding: str | None) -> list[str]:
-    return [unicodedata.normalize("NFC", read_text(file, encoding)) for file in data_files(path, _SUFFIXES)]
+    return [unicodedata.normalize("NFC", read_text(file, encoding)) for file in data_files(path, SUFFIXES)]

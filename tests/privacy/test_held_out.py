@@ -81,7 +81,18 @@ def test_rows_that_never_read_the_same_are_not_held_out(caplog):
         marked_task(clients=1, stages=False), client_data=lambda _: (torch.rand(100, 40), torch.arange(100))
     )
     assert sides_of(own_generator) == sides_of(plain) == [set(range(100)), set()]
-    assert "holds nothing out" in caplog.text
+    assert "holds out none of the 100" in caplog.text
+
+
+def test_one_row_that_never_reads_the_same_moves_no_other():
+    def task(rows):
+        def read(_):
+            return torch.cat([torch.arange(100.0), torch.rand(rows - 100)])[:, None].expand(-1, 40), torch.arange(rows)
+
+        return dataclasses.replace(marked_task(clients=1, stages=False), client_data=read)
+
+    trained, held_out = sides_of(task(100))
+    assert held_out and sides_of(task(101)) == [trained | {100}, held_out]
 
 
 class Site:

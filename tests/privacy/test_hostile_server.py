@@ -238,3 +238,11 @@ def test_a_model_that_fails_on_every_example_spends_nothing(unit, fault, tmp_pat
     with pytest.raises(fedsketch.FedsketchError, match=reason):
         fedsketch.train(model, [data], nn.CrossEntropyLoss(), noise="worker", unit=unit, out=tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_the_last_bit_of_a_norm_cannot_flip_its_count():
+    """That bit may depend on the other units in a pass, and a server can put every norm on the bound."""
+    server, clients = federation_on(toy_task(), noise="worker", clip_quantile=0.5, compression=2)
+    plan, scales = server.setup.plan, torch.tensor([0.99, 1 - 2e-16, 1 + 2e-16, 1.01], dtype=torch.float64)
+    counts = clients.worker.query._counts(plan.sketch_bound * scales) / (plan.count_share * plan.clip_norm)
+    assert counts.tolist() == pytest.approx([1, 0, 0, -1], abs=1e-9)

@@ -21,6 +21,7 @@ from fedsketch.federation.wire import Kind, Message
 from fedsketch.privacy.accounting import rounded_up
 from fedsketch.privacy.stages import BEFORE
 from fedsketch.reports import folder, results, summary
+from fedsketch.settings import PATHS
 
 _LOG = logging.getLogger(__name__)
 ACCEPTED, OWN_SCORES = "accepted.json", "own-scores.json"
@@ -52,7 +53,7 @@ class Participation:
         self._node = Node(site.node(roster, site.path / ROSTER, asked))
         self._clients, self._outline = (
             self._node.join(start),
-            replace(outline_of(asked, "sites"), sites=tuple(roster.names)),
+            replace(outline_of(asked.model_copy(update=dict.fromkeys(PATHS)), "sites"), sites=tuple(roster.names)),
         )
         self._clients.on_own_scores = self._keep_own_scores
         self._totals: dict[str, Any] = {"upload": 0.0, "download": 0.0, "played": 0}
@@ -65,7 +66,7 @@ class Participation:
             _LOG.info("going on with run %s", self.id)
             return
         clients = self._clients
-        facts = {"Purpose": clients.setup.purpose, **proposal.inputs_of(clients.task.files)}
+        facts = {"Purpose": clients.setup.purpose, **proposal.inputs_of(clients.task.files, self._site.policy.columns)}
         if not asks(proposal.describe(self._site, self._roster, self.id, facts, clients.setup.plan, clients.cost)):
             raise FedsketchError("the site's operator has declined the run")
         self.out.mkdir(parents=True, exist_ok=True)

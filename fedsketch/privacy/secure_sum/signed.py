@@ -49,6 +49,11 @@ class Keyring:
         if not (known and _verifies(self.public[client], signed[KEY:], self.statement(run, client, signed[:KEY]))):
             raise FedsketchError(f"the key that is given for client {client} is not signed by it for this run")
 
+    def require_usable(self, run: bytes, client: int, signed: bytes) -> None:
+        """For a server, which so turns away the owner of a key that the other clients would refuse."""
+        self.require_signed(run, client, signed)
+        exchange(X25519PrivateKey.generate(), signed[:KEY])
+
 
 @functools.lru_cache(maxsize=2048)
 def _verifies(signer: bytes, signature: bytes, statement: bytes) -> bool:
@@ -62,7 +67,7 @@ def _verifies(signer: bytes, signature: bytes, statement: bytes) -> bool:
 class Session:
     """One client's key in one run. `run` is a digest of the run, and `secret` that of an earlier session to go on with.
 
-    Its owner must never mask two vectors under one `call`.
+    Its owner must never mask two vectors under one `call`. As a second guard, it refuses to within one process.
     """
 
     def __init__(self, keyring: Keyring, run: bytes, client: int, secret: bytes | None = None) -> None:
@@ -70,6 +75,7 @@ class Session:
         self._private = X25519PrivateKey.from_private_bytes(secret) if secret else X25519PrivateKey.generate()
         self.secret, key = self._private.private_bytes_raw(), public_key(self._private)
         self.signed_key = key + keyring.private[client].sign(keyring.statement(run, client, key))
+        self._views: set[bytes] = set()
         self._shared = functools.lru_cache(maxsize=2048)(functools.partial(exchange, self._private))
 
     def require_cohort(self, keys: Mapping[int, bytes]) -> None:
@@ -85,6 +91,9 @@ class Session:
         self.require_cohort(keys)
         members = b"".join(client.to_bytes(4, "little") + keys[client] for client in sorted(keys))
         view, mask = digest_of(self._run, members, call, b"%d" % cells), np.zeros(cells, np.uint32)
+        if view in self._views:
+            raise FedsketchError("a client uses no mask twice")
+        self._views.add(view)
         for peer in keys.keys() - {self._client}:
             pair = b"pair mask %d %d" % (min(peer, self._client), max(peer, self._client))
             key = HKDF(SHA256(), KEY, salt=view, info=pair).derive(self._shared(keys[peer][:KEY]))

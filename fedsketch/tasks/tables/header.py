@@ -12,12 +12,12 @@ from fedsketch.tasks.folders import files_in, key
 from fedsketch.tasks.request import Request
 from fedsketch.tasks.tables.sheets import SUFFIXES, column_names
 
-MOST_INPUTS = 1000
+MOST_INPUTS, MOST_CLASSES = 1000, 1000
 
 
 class Header(schemas.Strict):
     label: str  # empty in a run that only describes the columns
-    classes: schemas.Names | None = Field(None, min_length=2)  # None: the label is a number
+    classes: schemas.Names | None = Field(None, min_length=2, max_length=MOST_CLASSES)  # None: the label is a number
     inputs: schemas.Names = Field(min_length=1, max_length=MOST_INPUTS)
     categorical: schemas.Names = Field(default_factory=list)  # inputs whose numbers are codes
 

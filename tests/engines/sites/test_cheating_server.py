@@ -2,10 +2,14 @@
 
 import dataclasses
 import json
+import struct
+import tomllib
 
 import pytest
+import tomli_w
 import torch
 
+from fedsketch.errors import FedsketchError
 from fedsketch.federation import roster, sessions, wire
 from fedsketch.federation.wire import Kind, Message
 from fedsketch.privacy.secure_sum import signed
@@ -162,6 +166,8 @@ def test_a_stage_is_repeated_only_for_rounds_that_cost_as_much(cheat):
     [
         ({"epsilon": 2.0}, {}, "this site accepts 2"),
         ({"epsilon": 2.0}, {"epsilon": 1.9, "delta": 0.01}, "at delta 1e-05"),
+        ({}, {"delta": 0.01, "epsilon": 1}, "no delta above"),
+        ({"epsilon": 3.0, "person_column": "id"}, {"unit": "person", "person_column": "id"}, "for each example"),
         ({}, {"noise": "server"}, "trusted to follow the protocol"),
         ({}, {"noise": "shared", "secure_sum": "bonawitz"}, "trusted to follow the protocol"),
         ({}, {"privacy": False, "epsilon": None, "noise": None}, "only in private runs"),
@@ -220,7 +226,7 @@ def test_a_run_keeps_its_terms_but_for_its_learning_rate(cheat):
     cheat.play(0)
     assert refusal_in(cheat.tell(0, changed(cheat.server, {"lr": 0.01}))) is None
     assert "another plan" in refusal_in(cheat.tell(0, changed(cheat.server, {"seed": 7})))
-    assert "another plan" in refusal_in(cheat.tell(0, changed(cheat.server, rounds=11)))
+    assert "another plan" in refusal_in(cheat.tell(0, changed(cheat.server, rounds=99)))
 
 
 def test_a_site_counts_what_it_has_answered_and_answers_nothing_after_storing_its_epsilon(cheat):
@@ -239,4 +245,63 @@ def test_a_declined_run_spends_nothing(idle):
     idle.restart(0, accepts=False)
     assert "declined" in refusal_in(idle.tell(0, idle.plan().start()))
     assert [reply.kind for reply in idle.tell(0, idle.ask())] == [Kind.LOST] and not idle.charges(0)
-    assert all(words in idle.proposals[0] for words in ("ill (no, yes)", "age, weight", "epsilon 3 at delta 1e-05"))
+    assert all(
+        words in idle.proposals[0] for words in ("'ill' ('no', 'yes')", "'age', 'weight'", "epsilon 3 at delta 1e-05")
+    )
+
+
+def test_the_same_bytes_under_another_type_are_no_new_call(cheat):
+    five = torch.tensor([5], dtype=torch.int64)
+    assert "no whole number" in refusal_in(cheat.tell(0, cheat.ask(next_round=five.view(torch.float64))))
+    own = cheat.sites[1]._run._clients._sessions
+    masks = [own.masks_for(cheat.ask(other=x))(1, 8).tobytes() for x in (five, five.view(torch.float64), five[None])]
+    assert len(set(masks)) == 3
+    with pytest.raises(FedsketchError, match="no mask twice"):
+        own.masks_for(cheat.ask(other=five))(1, 8)
+
+
+@pytest.mark.parametrize("name", ["accepted.json", "summary.json", "settings.toml"])
+def test_the_server_cannot_plant_a_file_at_a_site(idle, name):
+    start = wire.decode(idle.plan().start())
+    start.tensors[f"file.{name}"] = wire.pack_bytes(b"{}")
+    assert "not those of this task" in refusal_in(idle.tell(0, start)) and not (idle.folder(0) / "runs").exists()
+
+
+def test_a_table_is_not_read_as_a_text(idle):
+    assert "holds tables" in refusal_in(idle.tell(0, changed(idle.plan(), {"task": "text", **_NO_COLUMNS})))
+
+
+_NO_COLUMNS = dict.fromkeys(("label", "classes", "columns", "model"))
+
+
+def test_the_proposal_shows_the_whole_cost_however_much_the_server_says_is_over(idle):
+    server = idle.plan()
+    idle.tell(0, server.start())
+    server.replica.round = server.setup.plan.rounds
+    idle.tell(1, server.start())
+    assert idle.proposals[0] == idle.proposals[1] and "from epsilon 0 to 3.0" in idle.proposals[1]
+
+
+def test_the_proposal_names_the_columns_as_the_site_does(idle):
+    start = wire.decode(idle.plan().start())
+    header = tomllib.loads(wire.unpack_bytes(start.tensors["file.columns.toml"]).decode())
+    header |= {"inputs": ["weight", "\nAGE"], "classes": ["yes", "x\nweight (light"]}
+    start.tensors["file.columns.toml"] = wire.pack_bytes(tomli_w.dumps(header).encode())
+    assert refusal_in(idle.tell(0, start)) is None
+    assert "'ill' ('yes', 'x\\nweight (light')" in idle.proposals[0] and "'weight', 'age'" in idle.proposals[0]
+    assert "different labels" in refusal_in(idle.tell(1, changed(idle.server, {"label": "age"})))
+
+
+@pytest.mark.parametrize("shape", [[0, 2**63], [10**9, 0], [2**15, 2**15, 0]])
+def test_an_empty_tensor_of_a_vast_shape_is_a_damaged_message(shape):
+    form = json.dumps({"held": {"dtype": "I64", "shape": shape, "data_offsets": [0, 0]}}).encode()
+    with pytest.raises(FedsketchError, match="damaged"):
+        wire.decode(Message(Kind.HELLO, 0, {}).encode() + struct.pack("<Q", len(form)) + form)
+
+
+def test_the_server_turns_away_a_site_whose_key_the_others_would_refuse(cheat):
+    server, keyring = cheat.server, cheat.roster.keyring(roster.Identity(cheat.folder(0)))
+    run = sessions.digest_of_run(server.setup.text, server.run.id, server._files)
+    key = bytes(32) + keyring.private[0].sign(keyring.statement(run, 0, bytes(32)))
+    with pytest.raises(FedsketchError, match="low order"):
+        server.signed_keys(sessions.as_tensors({0: key}), range(1))
