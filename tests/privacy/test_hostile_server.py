@@ -19,7 +19,7 @@ from fedsketch.problem.task import Task
 from fedsketch.settings import parse
 from fedsketch.tasks import classification, language, models, networks, scatter
 from tests.oracle import Wired
-from tests.wiring import around_local_noise, ask, use_the_ordinary_clipper
+from tests.wiring import around_local_noise, ask, federation_on, toy_task, use_the_ordinary_clipper
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # as for a model that falls back to single examples
 
