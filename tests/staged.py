@@ -53,6 +53,7 @@ def marked_task(clients=4, cells=None, rows_of_person=None, empty=(), stages=Tru
         person_ids=(lambda client: rows[client] // rows_of_person) if rows_of_person else None,
         train_size=size // (rows_of_person or 1),
         clients=clients,
+        has_fixed_rows=True,
         recipe=Recipe(before=marks[:2] * stages, after=marks[2:] * stages, outputs=("loss",)),
     )
 

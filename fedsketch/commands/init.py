@@ -26,12 +26,16 @@ def main(role: str, folder: Path, **flags: Any) -> None:
 def _columns(data: Path, person: str | None, encoding: str | None) -> list[str]:
     """Those that all the tables have. None if the data is not tables."""
     from fedsketch.tasks.folders import entries, key
+    from fedsketch.tasks.tables.header import looks_like_a_row
     from fedsketch.tasks.tables.sheets import SUFFIXES, column_names
 
     files = [file for file in (entries(data) if data.is_dir() else [data]) if file.suffix.lower() in SUFFIXES]
     headers = [column_names(file, [person] if person else [], encoding) for file in files]
     if person and not files:
         raise FedsketchError(f"person-column goes only with tables, and {data} holds none")
+    if not person and len(headers) == 1 and looks_like_a_row(headers[0]):
+        print(f"The first line of {files[0]} may be a row, and not a header. List the columns in site.toml yourself.")
+        return []
     shared = [name for name in (headers or [[]])[0] if all(key(name) in map(key, header) for header in headers)]
     return [name for name in shared if key(name) != key(person or "")]
 

@@ -130,7 +130,9 @@ def _from_task(settings: Settings, task: Task) -> Settings:
 
 
 def _holdout(settings: Settings, task: Task) -> float | None:
-    """Without a test set, some units are held out to score the model on."""
+    """Without a test set, some units are held out for the scores, if the task is of a kind that fixes their ids."""
+    if not (task.has_fixed_rows or task.recipe.row_ids or settings.unit == "person"):
+        return None
     enough = task.recipe.before or task.train_size >= _FEWEST_TO_HOLD_OUT
     return _HOLDOUT if task.test_data is None and settings.unit != "client" and settings.rounds and enough else None
 

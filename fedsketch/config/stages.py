@@ -53,6 +53,8 @@ def build_statistics(plan: Plan, task: Task) -> list[Statistic]:
         (x.when, x.name) for x in plan.stages[: len(plan.stages) - len(last)]
     ]:
         raise FedsketchError("the plan's stages are not those of this task: do all processes have the same release?")
+    if any(stage.name != Evaluation.name for stage in last):
+        raise FedsketchError("the plan's last stage is not the evaluation")
     if plan.protected.has_ids and not task.person_ids:
         raise FedsketchError("unit person needs an id for each example: give --person-column, or person_ids in Python")
     bound = PERSON_BOUND if plan.protected.has_ids else 1

@@ -103,6 +103,14 @@ class Accounts:
             return ledgers[-1].require_room(ledgers[-1].release_of(plan, members, turns))
         return epsilon
 
+    def after_all_turns(self) -> float:
+        """The most epsilon that a ledger may show, if its client is in every cohort that the plan allows."""
+        plan, epsilons = self._plan, []
+        for ledger in map(self._open, set(self._paths.values())):
+            turns = ledger.release_of(plan, plan.cohorts.largest, plan.cohorts.most_turns(plan.rounds))
+            epsilons.append(min(ledger.epsilon_of([*ledger.statement()[1], turns]), ledger.terms.epsilon))
+        return max(epsilons)
+
     def require_same_ledgers(self, run: str) -> None:
         """Refuses to go on with a run if a client's ledger lacks a round that it has paid for."""
         receipt_of = functools.cache(lambda file: self._open(file).receipt(run))

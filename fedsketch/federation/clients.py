@@ -166,6 +166,8 @@ class Clients:
         if has_begun or self._operator.server:
             self._accounts.require_same_ledgers(self.run)
         self.cost = self._accounts.require_room(round, begun)
+        if self._operator.server and self._plan.cohorts.partial:  # it is admitted with room for one turn
+            self.cost = self._accounts.after_all_turns()
 
     def _update(self, message: Message) -> None:
         self.is_in_step &= message.tag == self.replica.version

@@ -205,7 +205,7 @@ class Hub:
             first, step = tensors["held"].tolist()
             real = bool(tensors["real"].tolist()[0]) if "real" in tensors else None
             others = [
-                (other.held.step, other.real) for other in self._nodes.values() if other.held and not other.refusal
+                (other.held.step, other.real) for other in self._nodes.values() if other.held and other.refusal is None
             ]
             if not 0 <= first < step or any(count != step for count, _ in others):
                 refusal = refusal or f"it is number {first} of {step} nodes, which does not fit the others"
@@ -221,7 +221,7 @@ class Hub:
                     refusal = str(fault)
             self.kernels |= {kernels} & {"cpu", "cuda", "reference"} if not refusal else set()
             if refusal:
-                node.refusal = printable(refusal)
+                node.refusal = printable(refusal) or "it gives no reason"
                 _LOG.warning("%s takes no part: %s", self._link.name_of(id), node.refusal)
             return
         self._server.dropped["malformed"] += 1

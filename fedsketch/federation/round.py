@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from fedsketch.privacy.mechanisms.base import Mechanism, Noised
     from fedsketch.privacy.mechanisms.exchange import Steps
 
+_MOST_IN_A_STAGE = 1e15  # more than honest clients can send, and little enough that no statistic overflows
+
 
 @dataclass
 class Outcome:
@@ -67,7 +69,8 @@ def play_stage(replica: "Replica", index: int, cohort: Sequence[int]) -> "Steps[
     """The same private sum, with a statistic for its query."""
     plan, statistic = replica.setup.plan.for_stage(index), replica.statistics[index]
     total = yield from plan.mechanism.aggregate(replica.spec_of_stage(index), cohort)
-    update = replica.result(index, statistic.finish(replica.model, total.parts["table"], total.multiplier))
+    values = total.parts["table"].clamp(-_MOST_IN_A_STAGE, _MOST_IN_A_STAGE)
+    update = replica.result(index, statistic.finish(replica.model, values, total.multiplier))
     replica.apply(update)
     return Outcome(total, update.encode())
 

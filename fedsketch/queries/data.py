@@ -101,7 +101,10 @@ class ClientData:
         return rows.chosen(~held_out.to(self.device)), rows.chosen(held_out.to(self.device))
 
     def _held_out_rows(self, client: int, batch: Batch) -> Tensor:
-        """A row whose id differs at a second reading is trained on, or it could change its side after a restart."""
+        """None of them if a second reading gives other ids: a row could then change its side after a restart.
+
+        That breaks the hold-out's premise. A guard for each row would pass those that repeat by chance.
+        """
         task, seeded = self._task, self._task.recipe.row_ids
         if task.has_fixed_rows:
             return is_held_out(row_ids(batch), self.plan.held_out)
@@ -110,12 +113,11 @@ class ClientData:
             repeats = ids == seeded(client) if seeded else torch.isin(ids, row_ids(self._read(client)))
         if not repeats.all():
             _LOG.warning(
-                "client %d holds out none of the %d examples that differ from one reading to the next. "
+                "client %d holds nothing out for the evaluation, as its examples differ from one reading to the next. "
                 "Give each an id with person_ids, or augment in the model",
                 client,
-                int((~repeats).sum()),
             )
-        return is_held_out(ids, self.plan.held_out) & repeats
+        return is_held_out(ids, self.plan.held_out) & repeats.all()
 
 
 class FeatureData(ClientData):

@@ -12,3 +12,4 @@ class Outline:
     eval_every: int  # rounds
     charts_gradients: bool  # whether the compressibility dashboard is drawn, which is not private
     sites: tuple[str, ...] = ()  # their names, where a roster makes them public
+    not_private: tuple[str, ...] = ()  # further files in its folder that the guarantee does not cover

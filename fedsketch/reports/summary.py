@@ -92,7 +92,7 @@ def summarise(
         "planned_rounds": plan.rounds,
         "updates": replica.applied,
         "faults": None if plan.cohorts.secret else totals["faults"],  # they would show who was in a cohort
-        "not_private": [compressibility.FOLDER] if outline.charts_gradients else [],
+        "not_private": [compressibility.FOLDER] * outline.charts_gradients + list(outline.not_private),
         "clients": plan.clients,
         "method": outline.settings["method"],
         "engine": outline.engine,

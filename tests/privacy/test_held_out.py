@@ -78,21 +78,22 @@ def test_a_rows_side_depends_neither_on_its_augmentation_nor_on_the_other_rows(d
 def test_rows_that_never_read_the_same_are_not_held_out(caplog):
     own_generator = augmented(range(100), random.Random(0).random)
     plain = dataclasses.replace(
-        marked_task(clients=1, stages=False), client_data=lambda _: (torch.rand(100, 40), torch.arange(100))
+        marked_task(clients=1, stages=False),
+        client_data=lambda _: (torch.rand(100, 40), torch.arange(100)),
+        has_fixed_rows=False,
     )
     assert sides_of(own_generator) == sides_of(plain) == [set(range(100)), set()]
-    assert "holds out none of the 100" in caplog.text
+    assert "holds nothing out" in caplog.text
 
 
-def test_one_row_that_never_reads_the_same_moves_no_other():
-    def task(rows):
-        def read(_):
-            return torch.cat([torch.arange(100.0), torch.rand(rows - 100)])[:, None].expand(-1, 40), torch.arange(rows)
+def test_rows_that_read_the_same_only_by_chance_are_not_held_out():
+    flips = random.Random(0)
+    assert sides_of(augmented(range(100), lambda: float(flips.random() < 0.5))) == [set(range(100)), set()]
 
-        return dataclasses.replace(marked_task(clients=1, stages=False), client_data=read)
 
-    trained, held_out = sides_of(task(100))
-    assert held_out and sides_of(task(101)) == [trained | {100}, held_out]
+def test_nothing_is_held_out_by_default_where_only_the_user_knows_whether_the_rows_are_fixed():
+    task = dataclasses.replace(marked_task(), has_fixed_rows=False)
+    assert [job_for(x).server.setup.plan.held_out for x in (marked_task(), task)] == [0.2, 0]
 
 
 class Site:

@@ -3,7 +3,8 @@
 import json
 import logging
 import time
-from collections.abc import Callable
+import tomllib
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -19,12 +20,15 @@ from fedsketch.federation.clients import LOST, log_own_scores
 from fedsketch.federation.roster import ROSTER, Roster
 from fedsketch.federation.wire import Kind, Message
 from fedsketch.privacy.accounting import rounded_up
+from fedsketch.privacy.plan import Plan
 from fedsketch.privacy.stages import BEFORE
 from fedsketch.reports import folder, results, summary
-from fedsketch.settings import PATHS
+from fedsketch.settings import OF_COLUMNS, PATHS, Settings, parse
+from fedsketch.tasks import schemas
 
 _LOG = logging.getLogger(__name__)
 ACCEPTED, OWN_SCORES = "accepted.json", "own-scores.json"
+_OF_HEADER = {"columns": "inputs", "classes": "classes", "categorical": "categorical"}
 _LINE_EVERY = 5.0  # seconds between lines of progress
 
 
@@ -32,6 +36,17 @@ def name_of(start: Message) -> bytes:
     """Two starts with the same name propose the same run."""
     text = wire.unpack_bytes(start.tensors["setup"]).decode()
     return sessions.digest_of_run(text, runs.id_in(start.tensors), wire.files_in(start))
+
+
+def _as_it_runs(asked: Settings, plan: Plan, files: Mapping[str, bytes]) -> Settings:
+    """The settings for a site's records. Where the plan and the public files decide, the server's word is left out."""
+    header = tomllib.loads(files.get(schemas.HEADER, b"").decode())
+    columns = {name: header.get(key) or None for name, key in _OF_HEADER.items()}
+    unused = (*PATHS, *OF_COLUMNS, "epsilon", "noise_multiplier")
+    kept = {name: getattr(asked, name) for name in asked.model_fields_set if name not in unused}
+    is_as_asked = asked.epsilon is not None and rounded_up(plan.epsilon() or 0) == rounded_up(asked.epsilon)
+    noise = {"epsilon": asked.epsilon} if is_as_asked else {"noise_multiplier": plan.noise_multiplier}
+    return parse(kept | noise | {name: names for name, names in columns.items() if names})
 
 
 class Participation:
@@ -51,10 +66,9 @@ class Participation:
         if self._is_accepted and json.loads((self.out / ACCEPTED).read_bytes()) != self._terms:
             raise FedsketchError("this site has taken part in a run with this id and another plan")
         self._node = Node(site.node(roster, site.path / ROSTER, asked))
-        self._clients, self._outline = (
-            self._node.join(start),
-            replace(outline_of(asked.model_copy(update=dict.fromkeys(PATHS)), "sites"), sites=tuple(roster.names)),
-        )
+        self._clients = self._node.join(start)
+        outline = outline_of(_as_it_runs(asked, plan, self._clients.task.files), "sites")
+        self._outline = replace(outline, sites=tuple(roster.names), not_private=(OWN_SCORES,) * bool(plan.held_out))
         self._clients.on_own_scores = self._keep_own_scores
         self._totals: dict[str, Any] = {"upload": 0.0, "download": 0.0, "played": 0}
         self._began = self._last_line = time.monotonic()

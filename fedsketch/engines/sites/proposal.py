@@ -10,7 +10,7 @@ from fedsketch.privacy.plan import Plan
 from fedsketch.tasks import schemas
 from fedsketch.tasks.folders import key
 
-_LONGEST_CLASS = 40
+_LONGEST_CLASS, _MOST_SHOWN = 40, 10
 _NOISE = {
     "nobody": "This site adds all the noise itself, so the guarantee holds whatever anyone else does.",
     "secure-sum": "Each site adds a share of the noise, and the server sees only totals of {fewest} sites or more. The "
@@ -25,7 +25,9 @@ def inputs_of(files: Mapping[str, bytes], columns: Sequence[str]) -> dict[str, s
         return {}
     header = tomllib.loads(files[schemas.HEADER].decode())
     own = {key(name): name for name in columns}  # a server's spelling could hide what a column is
-    predicted = ", ".join(map(_quoted, header["classes"])) if "classes" in header else "a number"
+    classes = header.get("classes", [])
+    more = f", and {len(classes) - _MOST_SHOWN} more" * (len(classes) > _MOST_SHOWN)
+    predicted = ", ".join(map(_quoted, classes[:_MOST_SHOWN])) + more or "a number"
     label = f"{own[key(header['label'])]!r} ({predicted})" if header["label"] else "nothing: it describes the columns"
     return {"Predicts": label, "From": ", ".join(repr(own[key(name)]) for name in header["inputs"])}
 

@@ -127,7 +127,7 @@ def guarantee(summary: Mapping[str, Any], sites_per_person: int = 1) -> Guarante
     if summary.get("engine") == "local":
         cautions.append("One machine read all the sites' data. The guarantee covers the results, and not that machine.")
     if summary.get("not_private"):
-        cautions.append(f"These folders of the run are not covered: {', '.join(summary['not_private'])}.")
+        cautions.append(f"These parts of the run's folder are not covered: {', '.join(summary['not_private'])}.")
     cautions.append("Every other run on the same data spends more.")
     headline = f"Differentially private at epsilon {rounded_up(epsilon)}, for {unit}"
     return Guarantee(epsilon <= _WEAK, headline, meaning, tuple(cautions), _observers(summary, epsilon))

@@ -43,6 +43,11 @@ def matching(names: list[str], settings: Settings, setting: str) -> list[str]:
     return [name for name in names if name in found]
 
 
+def looks_like_a_row(names: list[str]) -> bool:
+    """For a first line in which no column is known by its name."""
+    return any(name[:1].isdigit() and not any(map(str.isalpha, name)) for name in map(str.strip, names))
+
+
 def _column_names(settings: Settings, label: str | None) -> list[str]:
     if settings.columns:
         return names_in(settings.columns)
@@ -51,7 +56,13 @@ def _column_names(settings: Settings, label: str | None) -> list[str]:
         raise FedsketchError("a server with no --data-dir needs --columns, the names of the inputs")
     known = [name for name in (label, settings.client_column, settings.person_column) if name]
     headers = [column_names(file, known, settings.encoding) for file in files_in(source, SUFFIXES)]
-    return max(headers, key=len, default=[])  # a file that lacks one of these is refused when it is read
+    names = max(headers, key=len, default=[])  # a file that lacks one of these is refused when it is read
+    if not known and len(headers) == 1 and looks_like_a_row(names):
+        raise FedsketchError(
+            f"the first line of {source} holds a number or a date, so it may be a row, and a header is published: "
+            "add one, or confirm it with --columns or --label"
+        )
+    return names
 
 
 def _declared(settings: Settings) -> dict[str, Any]:

@@ -4,13 +4,17 @@ import dataclasses
 import json
 import struct
 import tomllib
+import types
 
 import pytest
 import tomli_w
 import torch
 
+from fedsketch.engines.local import LocalLink
 from fedsketch.errors import FedsketchError
 from fedsketch.federation import roster, sessions, wire
+from fedsketch.federation.clients import hello
+from fedsketch.federation.hub import Hub
 from fedsketch.federation.wire import Kind, Message
 from fedsketch.privacy.secure_sum import signed
 from fedsketch.privacy.secure_sum.signed import Keyring, Session
@@ -305,3 +309,46 @@ def test_the_server_turns_away_a_site_whose_key_the_others_would_refuse(cheat):
     key = bytes(32) + keyring.private[0].sign(keyring.statement(run, 0, bytes(32)))
     with pytest.raises(FedsketchError, match="low order"):
         server.signed_keys(sessions.as_tensors({0: key}), range(1))
+
+
+def test_a_sites_records_say_what_ran_and_not_what_the_server_called_it(idle):
+    server = idle.plan()
+    idle.tell(0, changed(server, {"epsilon": 0.1, "ignore": "weight", "columns": "age", "test-data": "/etc/passwd"}))
+    idle.tell(0, Message(Kind.FINISH, 0, {}, tag=0))
+    own = idle.folder(0) / "runs" / server.run.id
+    summary = json.loads((own / "summary.json").read_text())
+    assert summary["settings"]["columns"] == "age,weight" and not {"epsilon", "ignore"} & summary["settings"].keys()
+    assert summary["not_private"] == ["own-scores.json"] and "passwd" not in (own / "settings.toml").read_text()
+    stages = json.loads(server.setup.text)["plan"]["stages"]
+    stages[-1]["name"] = "certified anonymous"
+    assert "not the evaluation" in refusal_in(idle.tell(1, changed(server, stages=stages)))
+
+
+def test_the_proposal_counts_every_turn_of_a_sampled_site(idle):
+    job = dict.fromkeys(("label", "classes")) | {"task": "digits", "unit": "client", "noise": "worker", "rounds": 12}
+    plan = idle.plan(**job, clients_per_round=2, cohorts="sampled").setup.plan
+    idle.greet(0)
+    assert float(idle.proposals[0].rpartition(" to ")[2].partition(",")[0]) > 2 * plan.epsilon()
+
+
+def test_a_site_with_a_blank_refusal_bars_no_other(idle):
+    blank = wire.decode(hello(range(3, 0, 4), refusal=" "))
+    blank.tensors["real"] = torch.tensor([False])
+    nodes = [types.SimpleNamespace(handle=lambda data: [blank.encode()])]
+    nodes += [
+        types.SimpleNamespace(handle=lambda data, n=n: [x.encode() for x in idle.tell(n, data)]) for n in range(3)
+    ]
+    hub = Hub(idle.plan(), LocalLink(nodes), timeout=0.1)
+    hub.wait_for_quorum(everyone=True)
+    assert hub.play_round(0).total.present == [0, 1, 2]
+
+
+def test_a_vast_upload_does_not_stop_the_server_in_a_stage(idle):
+    server = idle.plan(noise="worker")
+    for stage in range(3):
+        server.open_stage(stage)
+        ask, cells = server.replica.ask(stage), server.replica.spec_of_stage(stage).cells
+        for client in idle.everyone:
+            vast = {"table": torch.full((cells,), 3e38, dtype=torch.float64)}
+            server.receive(Message(Kind.UPLOAD, ask.round, vast, client, ask.tag).encode(), idle.everyone)
+        assert server.close_exchange(4).total

@@ -88,3 +88,11 @@ def test_a_service_runs_a_command_that_exists(unit):
     file = configparser.ConfigParser(interpolation=None, strict=False)
     file.read(ROOT / unit)
     assert _parser().parse_args(shlex.split(file["Service"]["ExecStart"])[1:]).command in ("serve", "join")
+
+
+def test_a_first_line_that_may_be_a_row_is_never_published(group, capsys):
+    Path("bare.csv").write_text("Jane Roe,1961-03-04,positive\nJohn Doe,1950-01-02,negative\n")
+    assert main(["init", "site", "new", "--epsilon", "8", "--data-dir", "bare.csv"]) == 0
+    assert "Jane" not in Path("new/site.toml").read_text() and "may be a row" in capsys.readouterr().out
+    assert main(["describe", "--task", "csv", "--data-dir", "bare.csv", "--out", "run"]) == 2
+    assert "may be a row" in capsys.readouterr().err and not Path("run").exists()
