@@ -16,6 +16,7 @@ from pydantic import Field
 from fedsketch.errors import FedsketchError
 
 FORMAT = 1
+_LORA_RANK = 8
 _LONGEST_NAME = 255  # on the usual file systems
 PATHS = ("data_dir", "test_data", "schema_file", "ledger", "out", "roster", "site")
 OF_ONE_COMMAND = (
@@ -31,7 +32,8 @@ OF_ONE_COMMAND = (
 OF_NAMED_TASKS = (
     "task", "model", "lora_rank", "data_dir", "test_data", "label", "client_column", "schema_file", "partition",
     "dirichlet_alpha", "classes_per_client", "redraw_partition", "windows", "person_column", "classes",
-    "columns", "ignore", "categorical", "encoding", "engine",
+    "columns", "ignore", "categorical", "encoding", "engine", "tune", "frozen_dtype", "context", "text_column",
+    "prompt_column",
 )  # fmt: skip
 _PRIVACY_CHOICE = ("privacy", "epsilon", "noise_multiplier")
 # A run stores each of these whatever its value, as hardly a file that is written by hand does.
@@ -76,9 +78,14 @@ class Settings(pydantic.BaseModel):
     task: str = Field("digits", description="a built-in task, csv, images, text, or package.module:function")
     model: str | None = Field(None, description="the network; the task's first by default")
     lora_rank: int | None = Field(None, ge=1, description="for a pretrained model: train adapters of this rank")
+    tune: Literal["head", "lora", "full"] | None = Field(None, description="for a pretrained model: what is trained")
+    frozen_dtype: Literal["float32", "bfloat16"] | None = Field(None, description="the type of its frozen weights")
+    context: int | None = Field(None, ge=4, le=2**17, description="for a text column: the most tokens of a text")
     data_dir: Path | None = Field(None, description="the folder or file that holds the task's data")
     test_data: Path | None = Field(None, description="for your own files: the server's test set, which is public")
     label: str | None = Field(None, description="for csv: the column to predict")
+    text_column: str | None = Field(None, description="for csv: the column of text that a pretrained model reads")
+    prompt_column: str | None = Field(None, description="for csv: the column of prompts to which that text replies")
     client_column: str | None = Field(None, description="for csv: the column that names each row's client")
     person_column: str | None = Field(None, description="for csv: the column of ids that makes the person the unit")
     classes: str | None = Field(None, description="for csv with no schema: the label's values, as in 'no,yes'")
@@ -192,13 +199,19 @@ class Settings(pydantic.BaseModel):
             return int(value)
         if not isinstance(value, str):
             return value
-        names_code_or_data = name in ("label", "client_column", "person_column") or ":" in value or "/" in value
+        names_code_or_data = name == "label" or name.endswith("_column") or ":" in value or "/" in value
         return value.strip() if names_code_or_data and name != "device" else value.strip().lower()
 
     @pydantic.model_validator(mode="before")
     @classmethod
     def _person_as_the_unit(cls, values: dict[str, Any]) -> dict[str, Any]:
         return {"unit": "person"} | values if values.get("person_column") else values
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _rank_of_adapters(cls, values: dict[str, Any]) -> dict[str, Any]:
+        is_unset = str(values.get("tune")).strip().lower() == "lora" and values.get("lora_rank") is None
+        return values | {"lora_rank": _LORA_RANK} if is_unset else values
 
     @pydantic.field_validator(*BUILT_IN)
     @classmethod
@@ -216,6 +229,8 @@ class Settings(pydantic.BaseModel):
             raise ValueError("privacy is off, so epsilon and noise-multiplier would have no effect")
         needs = {
             "compression auto": (self.compression == "auto", ["sketch_error", "least_bytes"]),
+            "tune lora": (self.tune in (None, "lora"), ["lora_rank"]),
+            "tune head or lora": (self.tune != "full", ["frozen_dtype"]),
             "noise shared": (self.noise == "shared", ["colluders", "secure_sum"]),
             "unit client": (self.unit == "client", ["clients_per_round", "cohorts", "local_batch_size", "local_lr"]),
             "cohorts cyclic": (self.cohorts == "cyclic", ["bands"]),

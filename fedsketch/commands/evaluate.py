@@ -27,12 +27,12 @@ def evaluate(run_folder: Path, overrides: Mapping[str, Any]) -> dict[str, float]
     files = schemas.stored_in(run_folder)
     if settings.task in WITH_SCHEMA and not files:
         raise FedsketchError(f"{run_folder} has no {schemas.FILE}, which says how the model reads its inputs")
-    task = load_task(settings, files)
+    task = load_task(settings, files, device=lambda: pick_device(settings.device))
     if task.test_data is None:
         advice = ": give --test-data" if settings.task in OWN_FILES else ""
         raise FedsketchError(f"task {settings.task} has no test set{advice}")
     model, device = task.build_model(), pick_device(settings.device)
-    folder.load_weights(run_folder, model)
+    folder.load_weights(run_folder, model, task.recipe.reloads_frozen)
     return completed(mean_scores(task, model.to(device)), on_test_set(task, model))
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+import torch
+
 from fedsketch.config import planning
 from fedsketch.config.builder import build
 from fedsketch.config.devices import pick_device
@@ -35,6 +37,8 @@ def _require_own_choices(asked: Settings, own: Settings) -> None:
         "task": names_task or ":" in asked.task,
         "clients": own.clients is not None,
         "person_column": True,  # a row without an id makes the node fail
+        "text_column": True,  # a model may learn such a column by heart
+        "prompt_column": True,
         "partition": ":" in asked.partition,
         # Such windows protect a passage far less, and a ledger would charge the same for them.
         "windows": own.windows is not None or (own.ledger and asked.windows == "fixed" and asked.unit != "client"),
@@ -112,11 +116,14 @@ class NodeConfig:
                 raise _not_named(name, value)
         setup = build(asked, plan, choose(asked, self.objects), text).among(None if self.simulated else self.count)
         task = self._task_for(asked, wire.files_in(start))
-        device = pick_device((own if "device" in own.model_fields_set else asked).device, self.local_rank)
+        device = self._device_for(asked)
         held = range(self.index, plan.clients, self.count)
         keyring = self._keyring(plan.clients) if plan.mechanism.needs_keys and not self.simulated else None
         operator = Operator(own.ledger, self.trusting, own.microbatch, keyring=keyring, server=self.server)
         return Clients(setup, task, held, device, operator)
+
+    def _device_for(self, asked: Settings) -> torch.device:
+        return pick_device((self.own if "device" in self.own.model_fields_set else asked).device, self.local_rank)
 
     def _keyring(self, clients: int) -> Keyring:
         if not (self.own.site and self.own.roster):
@@ -144,4 +151,5 @@ class NodeConfig:
             require_own_schema(asked, own, files)
         with redact_errors(f"loading the task on node {self.index}"):
             # Left to the server's count, two nodes could each take a folder of all the clients for their own.
-            return load_task(settings, files, (self.index, self.count), trusting or own.clients is not None)
+            place, may_hold_all = (self.index, self.count), trusting or own.clients is not None
+            return load_task(settings, files, place, may_hold_all, device=lambda: self._device_for(asked))

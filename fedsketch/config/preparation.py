@@ -96,7 +96,8 @@ def prepare(settings: Settings, engine: str, task: Task | None = None, objects: 
     if settings.out and settings.data_dir and settings.out.resolve() == settings.data_dir.resolve():
         raise FedsketchError(f"results are public, so --out must lie apart from the data in {settings.data_dir}")
     # A resumed model must go on reading its inputs as it has learned to.
-    task = task or load_task(settings, schemas.stored_in(settings.out) if stored and settings.out else {})
+    files = schemas.stored_in(settings.out) if stored and settings.out else {}
+    task = task or load_task(settings, files, device=lambda: device)
     if settings.clients not in (None, task.clients):
         raise FedsketchError(f"the task has {task.clients} clients, not {settings.clients}")
     if stored:

@@ -43,6 +43,7 @@ _TUNED = {
     ("shakespeare", "cnn"): Preset(100, 512, None, step=1.0, drift=0.016, client_rounds=40),
 }
 _PRETRAINED = Preset(24, 32, 100.0, step=0.26, drift=0.0563, client_rounds=24, momentum=0, evaluations=1)
+_PRETRAINED_CLASSIFIER = Preset(100, None, None, step=0.17, drift=0.06, most_gain=4, momentum=0, evaluations=5)
 _GENERIC = Preset(200, None, None, step=0.3, drift=0.06)
 _ON_FEATURES = Preset(200, None, None, step=0.25, drift=0.1, drift_power=0.75, most_gain=4)
 _MOST_FEATURES = 256  # more inputs are likely to be pixels or an embedding
@@ -54,8 +55,8 @@ _ROWS_OF_PERSON = 2  # a person's gradient is the sum over their rows, and this 
 def preset_for(settings: Settings, task: Task) -> Preset:
     """It reads the model's shape and the public test set, and never a client's examples."""
     name, model = task.recipe.name, settings.model or ""
-    if "/" in model:
-        return _PRETRAINED
+    if "/" in model and not task.recipe.before:
+        return _PRETRAINED_CLASSIFIER if isinstance(task.recipe.outputs, int) else _PRETRAINED
     preset = _TUNED.get(("fashion-mnist" if name == "mnist" else name, model), _GENERIC)
     is_own = name in ("", *OWN_FILES) and settings.unit != "client" and not task.recipe.before
     if not is_own and settings.compression != "auto":

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from fedsketch.config import policy
+from fedsketch.config.devices import pick_device
 from fedsketch.config.nodes import NodeConfig, require_own_schema
 from fedsketch.errors import FedsketchError
 from fedsketch.federation import roster
@@ -93,7 +94,7 @@ class SiteFolder:
         if asked.task in OWN_FILES and data is None:
             raise FedsketchError(f"task {asked.task} needs a data-dir, and this site has none")
         with redact_errors("loading the task"):
-            task = load_task(settings, files, (index, count), site=self.name)
+            task = load_task(settings, files, (index, count), site=self.name, device=lambda: pick_device(own.device))
         if task.files != files:  # they are stored beside the site's own records
             raise FedsketchError("the server's public files are not those of this task")
         return task

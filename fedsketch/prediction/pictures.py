@@ -69,17 +69,23 @@ def _pictures_in(folder: Path) -> list[Path]:
     return found
 
 
+def paths_in(data: Any, keep: Sequence[str], encoding: str | None) -> tuple[list[Path], Columns]:
+    """The pictures that a user asks about, and the column that names them."""
+    if not isinstance(data, Path):
+        raise FedsketchError(f"this model needs the path of a picture or a folder, not a {type(data).__name__}")
+    if keep or encoding:
+        raise FedsketchError("keep and encoding are for tables: a picture's row is named in the column `file`")
+    root, paths = (data, _pictures_in(data)) if data.is_dir() else (data.parent, [data])
+    return paths, {"file": np.array([path.relative_to(root).as_posix() for path in paths], object)}
+
+
 class _OnPictures(Predictor):
     def __init__(self, model: nn.Module, schema: images.Schema, scale: Scale) -> None:
         super().__init__(model, schema.classes)
         self._schema, self._scale = schema, scale
 
     def _outputs(self, data: Any, keep: Sequence[str], encoding: str | None) -> tuple[Columns, Tensor]:
-        if not isinstance(data, Path):
-            raise FedsketchError(f"this model needs the path of a picture or a folder, not a {type(data).__name__}")
-        if keep or encoding:
-            raise FedsketchError("keep and encoding are for tables: a picture's row is named in the column `file`")
-        root, paths = (data, _pictures_in(data)) if data.is_dir() else (data.parent, [data])
+        paths, names = paths_in(data, keep, encoding)
         reader, step = (
             Pictures(self._schema.bits),
             max(_PIXELS_AT_ONCE // (self._schema.height * self._schema.width), 1),
@@ -89,4 +95,4 @@ class _OnPictures(Predictor):
             for start in range(0, len(paths), step)
         ]
         reader.warn()
-        return {"file": np.array([path.relative_to(root).as_posix() for path in paths], object)}, torch.cat(outputs)
+        return names, torch.cat(outputs)

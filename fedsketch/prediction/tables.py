@@ -52,7 +52,7 @@ class _OnTables(Predictor):
         if data.is_dir():
             raise FedsketchError(f"{data} is a folder, and this model predicts for one table: name its file")
         sheet = raw.read_sheet(data, [*self._inputs, *keep], encoding)
-        return _texts(sheet, keep), self._on(sheet)
+        return kept_texts(sheet, keep), self._on(sheet)
 
     def _on_frame(self, frame: Any, keep: Sequence[str]) -> tuple[Columns, Tensor]:
         sheet = raw.from_frame(frame)
@@ -67,7 +67,7 @@ class _OnTables(Predictor):
         return {name: columns[name].array for name in keep}, self._on(sheet)
 
 
-def _texts(sheet: Sheet, names: Sequence[str]) -> Columns:
+def kept_texts(sheet: Sheet, names: Sequence[str]) -> Columns:
     """The cells as the file spells them, so that an id such as 007 stays one."""
     places = {name: sheet.column(name) for name in names}
     parts = {name: [np.empty(0, object)] for name in places}

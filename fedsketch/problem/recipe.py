@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -34,3 +35,5 @@ class Recipe:
     in_label_units: Callable[[nn.Module, Batch], tuple[Any, Tensor]] | None = None  # predictions and labels, if scaled
     row_ids: Callable[[int], Tensor] | None = None  # a client's, if its rows differ from one reading to the next
     describe: Callable[[nn.Module], Description] | None = None  # what the report says of the model and its data
+    export: Callable[[nn.Module, Path], None] | None = None  # writes the model into a folder, for Hugging Face
+    reloads_frozen: bool = False  # `build_model` loads the frozen parameters by name, so a run does not store them

@@ -3,8 +3,9 @@
 import itertools
 import json
 import secrets
+import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from fedsketch.errors import FedsketchError
 from fedsketch.federation.checkpoints import JOURNAL, write_whole
 
 SETTINGS, MODEL, SUMMARY = "settings.toml", "model.safetensors", "summary.json"
-PAGE = "report.html"
+PAGE, PRETRAINED = "report.html", "pretrained"
 
 
 def holds_a_run(out: Path) -> bool:
@@ -32,9 +33,15 @@ def require_finished(run: Path) -> None:
             raise FedsketchError(f"{run} is not a finished run: it has no {name}{advice}")
 
 
-def load_weights(run: Path, model: nn.Module) -> None:
+def _frozen(model: nn.Module) -> dict[str, nn.Parameter]:
+    state = model.state_dict(keep_vars=True)
+    return {name: x for name, x in state.items() if isinstance(x, nn.Parameter) and not x.requires_grad}
+
+
+def load_weights(run: Path, model: nn.Module, reloads_frozen: bool = False) -> None:
+    """With `reloads_frozen`, the model has its frozen parameters already, and the file may lack them."""
     try:
-        model.load_state_dict(safetensors.torch.load_file(run / MODEL))
+        model.load_state_dict((_frozen(model) if reloads_frozen else {}) | safetensors.torch.load_file(run / MODEL))
     except (OSError, RuntimeError, safetensors.SafetensorError) as error:
         reason = " ".join(str(error).split())[:300]
         raise FedsketchError(f"cannot load {run / MODEL} into the task's model: {reason}") from None
@@ -67,9 +74,18 @@ def describe(out: Path, settings: str, files: Mapping[str, bytes]) -> None:
         write_whole(out / name, data)
 
 
-def save_model(out: Path, model: nn.Module) -> None:
-    weights = {name: x.detach().cpu().clone().contiguous() for name, x in model.state_dict().items()}
+def save_model(out: Path, model: nn.Module, reloads_frozen: bool = False) -> None:
+    state, left_out = model.state_dict(), _frozen(model) if reloads_frozen else {}
+    weights = {name: x.detach().cpu().clone().contiguous() for name, x in state.items() if name not in left_out}
     write_whole(out / MODEL, safetensors.torch.save(weights))
+
+
+def save_pretrained(out: Path, write: Callable[[Path], None]) -> None:
+    """The folder appears whole or not at all. One that is there already is never replaced."""
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=out) as scratch:
+        (partial := Path(scratch) / PRETRAINED).mkdir()
+        write(partial)
+        partial.rename(out / PRETRAINED)
 
 
 def save_summary(out: Path, summary: dict[str, Any]) -> None:

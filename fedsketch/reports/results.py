@@ -35,10 +35,20 @@ def _save_page(
     return facts
 
 
+def _export(out: Path, replica: Replica, task: Task) -> None:
+    """This too is only a warning, since the run's own file has all that was trained."""
+    if export := task.recipe.export:
+        try:
+            folder.save_pretrained(out, lambda path: export(replica.model, path))
+        except Exception as error:
+            _LOG.warning("the model is stored, but %s could not be made: %r", out / folder.PRETRAINED, error)
+
+
 def store(
     out: Path, replica: Replica, task: Task, outline: Outline, metrics: dict[str, float], totals: dict[str, Any]
 ) -> Stored:
-    folder.save_model(out, replica.model)
+    folder.save_model(out, replica.model, task.recipe.reloads_frozen)
+    _export(out, replica, task)
     tested = on_test_set(task, replica.model)
     metrics = completed(metrics, tested, summary.held_out_scores(replica))
     stored = summary.summarise(replica, task, outline, metrics, totals)

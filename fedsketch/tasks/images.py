@@ -23,6 +23,7 @@ from fedsketch.tasks.copies import warn_of_equal_files
 from fedsketch.tasks.folders import by_name, entries, files_in, key
 from fedsketch.tasks.limits import require_room
 from fedsketch.tasks.pictures import SUFFIXES, Pictures
+from fedsketch.tasks.pretrained import hub
 from fedsketch.tasks.request import Request
 from fedsketch.tasks.roster import Roster
 
@@ -40,9 +41,9 @@ class Schema(schemas.Strict):
 
 
 def load(request: Request) -> Task:
-    model = request.model(MODELS)
-    schema = schemas.resolve(request, Schema, _derive)
-    roster = Roster[Path | None](request, partial(_clients, schema), partial(_read, schema), None)
+    model = request.model([*MODELS, hub.CHOICE])
+    schema = schemas.resolve(request, Schema, derive)
+    roster = Roster[Path | None](request, partial(clients_in, schema), partial(_read, schema), None)
     test_data = None
     if path := schemas.test_path(request):
         test_data = _read(schema, path)
@@ -76,7 +77,7 @@ def _folders(parent: Path) -> dict[str, Path]:
     return by_name(found)
 
 
-def _clients(schema: Schema, root: Path) -> dict[str, Path]:
+def clients_in(schema: Schema, root: Path) -> dict[str, Path]:
     """A folder with no third level is a single client's own. With no pictures either, its folders' names decide."""
     folders = _folders(root)
     below = [path for folder in folders.values() for path in entries(folder)]
@@ -84,7 +85,7 @@ def _clients(schema: Schema, root: Path) -> dict[str, Path]:
     return by_name([root]) if folders and holds_classes else folders
 
 
-def _labelled(schema: Schema, folder: Path | None) -> list[tuple[Path, int]]:
+def labelled(schema: Schema, folder: Path | None) -> list[tuple[Path, int]]:
     labels, pictures = {key(name): label for label, name in enumerate(schema.classes)}, []
     for name, path in _folders(folder).items() if folder else ():
         if name not in labels:
@@ -94,7 +95,7 @@ def _labelled(schema: Schema, folder: Path | None) -> list[tuple[Path, int]]:
 
 
 def _read(schema: Schema, folder: Path | None) -> tuple[Tensor, Tensor]:
-    pictures, reader = _labelled(schema, folder), Pictures(schema.bits)
+    pictures, reader = labelled(schema, folder), Pictures(schema.bits)
     shape = len(pictures), schema.channels, schema.height, schema.width
     what = f"{len(pictures):,} pictures of {schema.width} x {schema.height} in {folder}"
     require_room(4 * math.prod(shape), what, "lower the schema's height and width")
@@ -123,7 +124,7 @@ def _describe(schema: Schema, model: nn.Module) -> Description:
     return Description(classes=schema.classes, public=[public])
 
 
-def _derive(folder: Path) -> dict[str, Any]:
+def derive(folder: Path) -> dict[str, Any]:
     """From public pictures: their classes, their commonest size, and whether any has colour."""
     classes = [path for _, path in sorted(_folders(folder).items())]
     forms = [(x.size, x.mode) for path in classes for x in map(Pictures().open, files_in(path, SUFFIXES))]

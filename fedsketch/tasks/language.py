@@ -1,7 +1,7 @@
 """Next-token prediction on windows of text, by a small character model or a pretrained one."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,15 +12,17 @@ from torch import Tensor, nn
 
 from fedsketch.errors import FedsketchError
 from fedsketch.problem.recipe import Recipe
-from fedsketch.tasks import networks, pretrained
+from fedsketch.tasks import networks
 from fedsketch.tasks.passages import CONTEXT, passages
+from fedsketch.tasks.pretrained import causal, hub
 from fedsketch.tasks.request import Request
 
 WINDOW = 32
 _LONGEST_PASSAGE = 8 * WINDOW  # in characters, so that a passage's last window pads little of it
 _CHARACTERS_IN_A_TOKEN = 4  # of a pretrained model, roughly
-_PADDING = -100
-_SCORED_AT_ONCE = 16  # a window's logits take 6 MB with GPT-2's vocabulary
+PADDING = -100
+_SCORED_AT_ONCE = 512  # tokens, whose logits take 100 MB with GPT-2's vocabulary
+_RECIPE = Recipe(outputs=("accuracy", "loss", "log_perplexity"))
 Windows = tuple[Tensor, Tensor]  # tokens, and the token after each
 
 
@@ -28,9 +30,9 @@ def _predictions(model: nn.Module, batch: Windows) -> tuple[Tensor, Tensor]:
     """The logits, and each window's mean loss."""
     tokens, targets = batch
     outputs = model(tokens)
-    logits = outputs if isinstance(outputs, Tensor) else outputs.logits
-    losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none", ignore_index=_PADDING)
-    return logits, losses.view_as(targets).sum(1) / (targets != _PADDING).sum(1)
+    logits = outputs if isinstance(outputs, Tensor) else outputs.logits.float()
+    losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none", ignore_index=PADDING)
+    return logits, losses.view_as(targets).sum(1) / (targets != PADDING).sum(1)
 
 
 def loss(model: nn.Module, batch: Windows) -> Tensor:
@@ -39,9 +41,9 @@ def loss(model: nn.Module, batch: Windows) -> Tensor:
 
 def score(model: nn.Module, batch: Windows) -> dict[str, Tensor]:
     hits, losses = [], []
-    for tokens, targets in zip(*(x.split(_SCORED_AT_ONCE) for x in batch), strict=True):
+    for tokens, targets in zip(*(x.split(max(_SCORED_AT_ONCE // x.shape[1], 1)) for x in batch), strict=True):
         logits, mean = _predictions(model, (tokens, targets))
-        hits.append((logits.argmax(2) == targets).sum(1) / (targets != _PADDING).sum(1))
+        hits.append((logits.argmax(2) == targets).sum(1) / (targets != PADDING).sum(1))
         losses.append(mean)
     return {"accuracy": torch.cat(hits), "loss": torch.cat(losses), "log_perplexity": torch.cat(losses)}
 
@@ -53,6 +55,7 @@ class Language:
     tokenise: Callable[[str], Sequence[int]]  # fixed in advance, never fitted on the clients' text
     most_test_windows: int
     longest_passage: int | None = _LONGEST_PASSAGE  # None: windows are counted from the start of each text
+    recipe: Recipe = _RECIPE
 
     def windows(self, texts: Iterable[str]) -> Windows:
         """The training examples. Each passage is cut by itself, so an edit does not shift the others' windows."""
@@ -78,15 +81,15 @@ class Language:
         parts = [np.zeros(0, np.int64)]
         for text in texts:
             tokens = self.tokenise(text)
-            parts += [np.fromiter(tokens, np.int64), np.full(-len(tokens) % WINDOW, _PADDING)]
+            parts += [np.fromiter(tokens, np.int64), np.full(-len(tokens) % WINDOW, PADDING)]
         rows = torch.from_numpy(np.concatenate(parts)).view(-1, WINDOW)
-        rows = rows[rows[:, 1] != _PADDING]
+        rows = rows[rows[:, 1] != PADDING]
         return rows[:, :-1].clamp(min=0), rows[:, 1:].contiguous()
 
     def test_windows(self, texts: Iterable[str]) -> Windows:
         """Full windows only, so that their mean is a mean over tokens, and evenly spaced if they are many."""
         tokens, targets = self._cut(texts)
-        (full,) = torch.where(targets[:, -1] != _PADDING)
+        (full,) = torch.where(targets[:, -1] != PADDING)
         if not len(full):
             raise FedsketchError(f"the test set has no text of {WINDOW} tokens or more")
         count = min(len(full), self.most_test_windows)
@@ -101,7 +104,7 @@ class Language:
             "loss": loss,
             "score": score,
             "example": self.example,
-            "recipe": Recipe(outputs=("accuracy", "loss", "log_perplexity")),
+            "recipe": self.recipe,
         }
 
 
@@ -109,11 +112,12 @@ def choose(request: Request, encoding: str) -> Language:
     """A character model reads the bytes of `encoding`."""
     name, rank = request.settings.model or "", request.settings.lora_rank
     longest = None if request.settings.windows == "fixed" else _LONGEST_PASSAGE
-    if "/" in name:
+    if hub.is_named(name):
+        causal.require_tunable(request.settings)
         longest = longest and longest * _CHARACTERS_IN_A_TOKEN
-        return Language(name, partial(pretrained.model, name, rank), pretrained.tokeniser(name), 256, longest)
-    name = request.model([*networks.FOR_CHARACTERS, "a Hugging Face name or folder with a / in it"])
-    if rank:
-        raise FedsketchError(f"lora-rank is for a pretrained model, such as distilbert/distilgpt2, and not for {name}")
+        build = partial(causal.model, name, rank, request.settings.frozen_dtype)
+        recipe = replace(_RECIPE, export=partial(causal.export, name), reloads_frozen=True)
+        return Language(name, build, causal.tokeniser(name), 256, longest, recipe)
+    name = request.model([*networks.FOR_CHARACTERS, hub.CHOICE])
     build = partial(networks.FOR_CHARACTERS[name], 128 if encoding == "ascii" else 256)
     return Language(name, build, lambda text: text.encode(encoding, errors="replace"), 4096, longest)

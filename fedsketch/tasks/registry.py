@@ -1,32 +1,46 @@
 """From a task's name to its loader."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from importlib import import_module
 from typing import Any
+
+import torch
 
 from fedsketch.errors import FedsketchError
 from fedsketch.problem.task import Task
 from fedsketch.settings import Settings, flag_name, parse
 from fedsketch.tasks.classification import DATA_SETS
 from fedsketch.tasks.folders import require_usable
+from fedsketch.tasks.pretrained import hub
 from fedsketch.tasks.request import Request
 
 _OF_TABLES = ("person_column", "classes", "columns", "ignore", "categorical")
+_OF_TUNING = ("tune", "lora_rank", "frozen_dtype")
+_OF_TEXTS = ("text_column", "prompt_column", "context")
 # The module whose `load` builds the task, and which of the settings that only some tasks read it takes.
 _LOADERS = {
     **dict.fromkeys(DATA_SETS, ("classification", ("partition", "redraw_partition"))),
-    "shakespeare": ("shakespeare", ("lora_rank", "windows")),
-    "csv": ("tables", ("test_data", "schema_file", "label", "client_column", "encoding", *_OF_TABLES)),
-    "images": ("images", ("test_data", "schema_file")),
-    "text": ("text", ("test_data", "lora_rank", "windows", "encoding")),
+    "shakespeare": ("shakespeare", ("windows", *_OF_TUNING)),
+    "csv": (
+        "tables",
+        ("test_data", "schema_file", "label", "client_column", "encoding", *_OF_TABLES, *_OF_TUNING, *_OF_TEXTS),
+    ),
+    "images": ("images", ("test_data", "schema_file", *_OF_TUNING)),
+    "text": ("text", ("test_data", "windows", "encoding", *_OF_TUNING)),
 }
 BUILT_IN = (*DATA_SETS, "shakespeare")  # public data
 WITH_SCHEMA = ("csv", "images")
 _OPTIONAL = (
-    "lora_rank", "windows", "test_data", "label", "client_column", "schema_file", "partition", "redraw_partition",
-    "encoding", *_OF_TABLES,
+    "windows", "test_data", "label", "client_column", "schema_file", "partition", "redraw_partition",
+    "encoding", *_OF_TABLES, *_OF_TUNING, *_OF_TEXTS,
 )  # fmt: skip
+
+
+def _with_pretrained(settings: Settings) -> str | None:
+    """The module that loads the task with a pretrained model, if that is another one."""
+    on_tables = "pretrained.texts" if settings.label else "pretrained.documents"
+    return {"csv": on_tables, "images": "pretrained.pictures"}.get(settings.task)
 
 
 def load_task(
@@ -35,6 +49,7 @@ def load_task(
     node: tuple[int, int] | None = None,
     may_hold_all: bool = True,
     site: str | None = None,
+    device: Callable[[], torch.device] = torch.get_default_device,
 ) -> Task:
     """The task that the settings name. A client process passes the server's `Task.files`, and its place."""
     if ":" not in settings.task and settings.task not in _LOADERS:
@@ -42,10 +57,15 @@ def load_task(
     module, takes = _LOADERS.get(settings.task, ("imported", ()))
     for name in _OPTIONAL:
         if name not in takes and getattr(settings, name) != Settings.model_fields[name].default:
-            raise FedsketchError(f"{flag_name(name)} has no effect on task {settings.task}")
+            advice = ": it is for task csv" * (name in _OF_TEXTS)
+            raise FedsketchError(f"{flag_name(name)} has no effect on task {settings.task}{advice}")
+    if hub.is_named(settings.model):
+        module = _with_pretrained(settings) or module
+    elif idle := [name for name in (*_OF_TEXTS, *_OF_TUNING) if getattr(settings, name)]:
+        raise FedsketchError(f"{flag_name(idle[0])} is for a pretrained model: give --model, {hub.CHOICE}")
     for path in filter(None, (settings.data_dir, settings.test_data, settings.schema_file)):
         require_usable(path)
-    request = Request(settings, files, node, may_hold_all and not site, site)
+    request = Request(settings, files, node, may_hold_all and not site, site, device)
     task: Task = import_module(f"fedsketch.tasks.{module}").load(request)
     return replace(task, recipe=replace(task.recipe, name=settings.task)) if settings.task in _LOADERS else task
 

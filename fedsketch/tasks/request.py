@@ -1,9 +1,11 @@
 """What a task's loader is asked for."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
+
+import torch
 
 from fedsketch.errors import FedsketchError
 from fedsketch.settings import Settings
@@ -18,6 +20,7 @@ class Request:
     node: tuple[int, int] | None  # (p, n) in a client process, which holds clients p, p + n, ...
     may_hold_all: bool = True  # whether that process's folder may have the other nodes' clients too
     site: str | None = None  # if the process is a site: its name. All that its folder holds is then one client's
+    device: Callable[[], torch.device] = torch.get_default_device  # for work on examples before they are a batch
 
     def model(self, names: Collection[str]) -> str:
         """The chosen model, or the first."""

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from fedsketch.commands.audit import neighbours
 from fedsketch.commands.audit.sites import CLASSES
 from fedsketch.config.preparation import Job
 from fedsketch.problem.recipe import Recipe
+from fedsketch.tasks.pretrained import head
 
 _COLUMNS = ["amount", "code", "word"]
 _WILD = torch.tensor([0.0, -1.0, 1e-30, 3e38, -3e38, 7.0, torch.nan])
@@ -69,6 +71,21 @@ def _table(job: Job) -> Planted:
     return Planted(without_schema.fields(header, job.server.setup.plan.rounds > 0), rows, weights)
 
 
+def _head(job: Job) -> Planted:
+    """The planted network's inputs stand for a pretrained model's features."""
+    build = partial(head.Head, neighbours.INPUTS, CLASSES, 1.0)
+    size, network = len(neighbours.flat(build())), _network(CLASSES)
+
+    def weights(hostile: bool, random: Generator) -> Tensor:
+        values = torch.randn(size, generator=random)
+        return values.sign() * 2.0**26 if hostile else values / 10
+
+    recipe = Recipe(before=job.task.recipe.before, outputs=CLASSES)
+    return Planted({"build_model": build, "loss": head.loss, "recipe": recipe}, network.rows, weights)
+
+
 def planted_for(job: Job) -> Planted:
-    """For a run that has stages. Only tables with no schema have any besides the evaluation."""
+    """For a run that has stages. Only heads, and tables with no schema, have any besides the evaluation."""
+    if isinstance(job.server.replica.model, head.Head):
+        return _head(job)
     return _table(job) if job.task.recipe.before else _network(json.loads(job.server.setup.plan.stages[-1].outputs))

@@ -16,6 +16,8 @@ _STAGES = {
     "columns": "Counting each column's values",
     "quantiles": "Counting them more finely",
     "correlations": "Correlations between the columns",
+    "mean": "The mean of the features",
+    "second moment": "Correlations between the features",
     "calibration": "Calibrating the predictions",
     "evaluation": "Evaluating the model",
 }

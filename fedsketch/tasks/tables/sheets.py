@@ -6,14 +6,17 @@ from pathlib import Path
 from fedsketch.tasks.folders import data_files
 from fedsketch.tasks.tables.blocks import Sheet, no_rows
 from fedsketch.tasks.tables.delimited import read_delimited
+from fedsketch.tasks.tables.json_lines import read_json_lines
 from fedsketch.tasks.tables.typed import read_parquet, read_workbook
 
 _TYPED = {".parquet": read_parquet, ".xlsx": read_workbook}
-SUFFIXES = (".csv", ".tsv", *_TYPED)
+SUFFIXES = (".csv", ".tsv", *_TYPED, ".jsonl")
 
 
 def read_sheet(path: Path, columns: Collection[str], encoding: str | None = None) -> Sheet:
     """The table whose header names all the columns. A blank file is a table with no rows."""
+    if path.suffix.lower() == ".jsonl":
+        return read_json_lines(path, columns, encoding)
     if (read := _TYPED.get(path.suffix.lower())) is None:
         return read_delimited(path, columns, encoding)
     return no_rows(str(path), columns) if path.is_file() and not path.stat().st_size else read(path, columns)

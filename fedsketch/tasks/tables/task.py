@@ -1,6 +1,7 @@
 """Turns tables into a Task: classification if the label has classes, else regression."""
 
 import itertools
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -52,12 +53,19 @@ def load(request: Request) -> Task:
         raise FedsketchError(f"label is {settings.label!r}, but the schema's label is {reader.label!r}")
     if settings.person_column and key(settings.person_column) in map(key, reader.columns):
         raise FedsketchError(f"the person column {settings.person_column!r} cannot be an input or the label too")
-    roster, test_data = _roster(request, reader, counted=not fields["recipe"].before), None
-    if settings.rounds != 0 and (path := schemas.test_path(request)):
-        test_data = reader.read(public.get(path) or read_sheets(path, reader.columns, settings.encoding), every_row)
-        if not len(test_data[0]):
-            raise FedsketchError(f"{path} holds no rows")
+    roster = roster_for(request, reader, counted=not fields["recipe"].before)
+    test_data = None if settings.rounds == 0 else test_rows(request, reader, public)
     return Task(test_data=test_data, example="a row of a CSV file", **fields, **roster.fields())
+
+
+def test_rows(request: Request, reader: Reader, opened: Mapping[Path, list[Sheet]] = {}) -> tuple[Tensor, ...] | None:
+    """The test set, if this process reads one."""
+    if not (path := schemas.test_path(request)):
+        return None
+    rows = reader.read(opened.get(path) or read_sheets(path, reader.columns, request.settings.encoding), every_row)
+    if not len(rows[0]):
+        raise FedsketchError(f"{path} holds no rows")
+    return rows
 
 
 def _public_texts(request: Request, columns: list[str]) -> dict[str, set[str]]:
@@ -115,7 +123,7 @@ def _fields(schema: Schema, model: str) -> dict[str, Any]:
     return fields | {"loss": objective.loss, "score": objective.score, "recipe": recipe}
 
 
-def _roster(request: Request, reader: Reader, counted: bool) -> Roster:
+def roster_for(request: Request, reader: Reader, counted: bool) -> Roster:
     settings = request.settings
     reader = reader.with_ids(settings.person_column) if settings.person_column else reader
     if settings.client_column:
