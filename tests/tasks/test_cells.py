@@ -78,6 +78,13 @@ def test_a_stray_quotation_mark_never_swallows_a_row(tmp_path, text):
     assert "line 2: a quotation mark" in rows_of(tmp_path / "a.csv", text)
 
 
+def test_the_commas_of_prose_make_no_rows_of_its_lines_unless_the_tables_own_have_spaces_too(tmp_path):
+    prose = "so, well, yes\none, two, three\nend"
+    assert rows_of(tmp_path / "a.csv", f'"{prose}",2,3\n') == [(2, prose, "2", "3")]
+    for text in ('1, "2, 3\n4, 5", 6\n', '"so, well,2,3\n4",5,6\n'):
+        assert "a quotation mark" in rows_of(tmp_path / "a.csv", text)
+
+
 def test_a_text_may_end_in_a_line_break_and_two_ditto_marks_are_no_text(tmp_path):
     assert rows_of(tmp_path / "a.csv", '"so, well, yes\n",2,3\n') == [(2, "so, well, yes", "2", "3")]
     assert "a quotation mark" in rows_of(tmp_path / "a.csv", '",2,3\n",5,6\n')

@@ -80,7 +80,8 @@ class Participation:
             _LOG.info("going on with run %s", self.id)
             return
         clients = self._clients
-        facts = {"Purpose": clients.setup.purpose, **proposal.inputs_of(clients.task.files, self._site.policy.columns)}
+        inputs = proposal.inputs_of(clients.task.files, self._site.policy.columns, clients.setup.plan.rounds > 0)
+        facts = {"Purpose": clients.setup.purpose, **inputs}
         if not asks(proposal.describe(self._site, self._roster, self.id, facts, clients.setup.plan, clients.cost)):
             raise FedsketchError("the site's operator has declined the run")
         self.out.mkdir(parents=True, exist_ok=True)

@@ -19,7 +19,7 @@ _NOISE = {
 }
 
 
-def inputs_of(files: Mapping[str, bytes], columns: Sequence[str]) -> dict[str, str]:
+def inputs_of(files: Mapping[str, bytes], columns: Sequence[str], trains: bool = False) -> dict[str, str]:
     """What a run on a table reads. The files have been checked by the task that was loaded from them."""
     if schemas.HEADER not in files:
         return {}
@@ -28,7 +28,8 @@ def inputs_of(files: Mapping[str, bytes], columns: Sequence[str]) -> dict[str, s
     classes = header.get("classes", [])
     more = f", and {len(classes) - _MOST_SHOWN} more" * (len(classes) > _MOST_SHOWN)
     predicted = ", ".join(map(_quoted, classes[:_MOST_SHOWN])) + more or "a number"
-    label = f"{own[key(header['label'])]!r} ({predicted})" if header["label"] else "nothing: it describes the columns"
+    unlabelled = "the texts themselves, as a language model" if trains else "nothing: it describes the columns"
+    label = f"{own[key(header['label'])]!r} ({predicted})" if header["label"] else unlabelled
     return {"Predicts": label, "From": ", ".join(repr(own[key(name)]) for name in header["inputs"])}
 
 

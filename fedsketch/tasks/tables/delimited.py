@@ -166,7 +166,10 @@ class _Body:
         """Two stray quotation marks would make one cell of the rows between them, so no such cell is accepted."""
         delimiter = re.escape(self.delimiter)
         quoted = re.compile(rf'(?<![^{delimiter}]) *"(?:[^"]|"")*"(?![^{delimiter}\n])')
-        whole = [self._named <= quoted.sub("", text).count(self.delimiter) + 1 <= self._width for text in lines]
+        # Where no space follows the row's own delimiters, one with a space after it is a text's punctuation.
+        is_spaced = f"{self.delimiter} " in re.sub(r'"[^"]*"', "x", "\n".join(lines))
+        between = re.compile(delimiter if is_spaced else f"{delimiter}(?! )")
+        whole = [self._named <= len(between.findall(quoted.sub("", text))) + 1 <= self._width for text in lines]
         # A text that ends in a line break leaves its closing mark alone on a line. Two ditto marks would each be alone.
         alone = [re.match(rf'"{delimiter}', text) for text in (lines[0], lines[-1])]
         if self._width > 1 and (any(whole[1:-1]) or (whole[0] and whole[-1] and (alone[0] or not alone[1]))):
