@@ -20,7 +20,7 @@ PAGE, PRETRAINED = "report.html", "pretrained"
 
 
 def holds_a_run(out: Path) -> bool:
-    stored = any((out / name).exists() for name in (JOURNAL, SETTINGS, MODEL, SUMMARY))
+    stored = any((out / name).exists() for name in (JOURNAL, SETTINGS, MODEL, SUMMARY, PRETRAINED))
     return stored or any(out.glob("events.out.tfevents.*"))
 
 
@@ -81,10 +81,12 @@ def save_model(out: Path, model: nn.Module, reloads_frozen: bool = False) -> Non
 
 
 def save_pretrained(out: Path, write: Callable[[Path], None]) -> None:
-    """The folder appears whole or not at all. One that is there already is never replaced."""
+    """The folder appears whole or not at all. One that a run wrote before it crashed is set aside."""
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=out) as scratch:
         (partial := Path(scratch) / PRETRAINED).mkdir()
         write(partial)
+        if (out / PRETRAINED).exists():
+            (out / PRETRAINED).rename(beside(out / PRETRAINED))
         partial.rename(out / PRETRAINED)
 
 

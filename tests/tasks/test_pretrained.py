@@ -14,6 +14,8 @@ import fedsketch
 from fedsketch import FedsketchError
 from fedsketch.cli import main
 from fedsketch.commands.evaluate import evaluate
+from fedsketch.config.sites import SiteFolder
+from fedsketch.reports.folder import save_pretrained
 from fedsketch.settings import parse, read_file
 from fedsketch.tasks import load_task
 from fedsketch.tasks.pretrained.encoders import TextEncoder
@@ -42,7 +44,10 @@ def flags(settings):
 
 
 def run(out, settings):
-    assert main(["run", *flags({"device": "cpu", "noise_multiplier": 0.3, **settings, "out": out})]) == 0
+    assert (
+        main(["run", "--repeatable-noise", *flags({"device": "cpu", "noise_multiplier": 0.3, **settings, "out": out})])
+        == 0
+    )
     return json.loads((out / "summary.json").read_text())
 
 
@@ -79,6 +84,15 @@ def test_a_head_learns_and_its_run_predicts_as_the_pipeline_does_without_the_fir
     assert list(ours["prediction"][:2]) == ["cold", "warm"] and set(ours["id"]) == {"007"}
     theirs = hf.pipeline("text-classification", out / "pretrained")(TEXTS, top_k=None, truncation=True, batch_size=3)
     np.testing.assert_allclose(piped(theirs, model.classes), chances(ours, model.classes), atol=1e-4)
+
+
+def test_an_export_that_fails_leaves_nothing_and_one_from_before_a_crash_is_kept_aside(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        save_pretrained(tmp_path, lambda path: (path / "a").write_text("half") / 0)
+    assert not list(tmp_path.iterdir())
+    for text in ("old", "new"):
+        save_pretrained(tmp_path, lambda path, text=text: (path / "a").write_text(text))
+    assert {x.name: (x / "a").read_text() for x in tmp_path.iterdir()} == {"pretrained": "new", "pretrained-2": "old"}
 
 
 def test_people_are_held_out_and_scored_privately_by_a_node_that_trusts_no_server(tmp_path, table):
@@ -227,6 +241,15 @@ def test_pickled_weights_own_code_and_an_unknown_pooling_are_refused(tmp_path, t
     (folder / "model.safetensors").unlink()
     with pytest.raises(FedsketchError, match="safetensors"):
         task_of(table | {"model": str(folder)})
+    config = json.loads((folder / "config.json").read_text())
+    for file, content, words in [
+        ("model.safetensors.index.json", {"weight_map": {"x": "pytorch_model.bin"}}, "in 'pytorch_model.bin'"),
+        ("config.json", config | {"transformers_weights": "adapter_model.bin"}, "in 'adapter_model.bin'"),
+        ("adapter_config.json", {}, "is an adapter"),
+    ]:
+        (folder / file).write_text(json.dumps(content))
+        with pytest.raises(FedsketchError, match=words):
+            task_of(table | {"model": str(folder)})
     (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     (folder / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
     with pytest.raises(FedsketchError, match="custom code"):
@@ -235,8 +258,6 @@ def test_pickled_weights_own_code_and_an_unknown_pooling_are_refused(tmp_path, t
 
 
 def test_a_site_reads_only_a_column_that_it_offers_and_drops_rows_of_other_classes(tmp_path, table):
-    from fedsketch.config.sites import SiteFolder
-
     words = ["init", "site", tmp_path / "site", "--epsilon", 8, "--data-dir", table["data_dir"] / "a.csv"]
     assert main(list(map(str, words))) == 0
     site = SiteFolder.open(tmp_path / "site")

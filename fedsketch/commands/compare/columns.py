@@ -13,6 +13,8 @@ UNSET = "-"
 _SIZE = ("task", "model", "lora-rank", "data-dir", "label", "schema")
 _FOLLOWS_FROM = {
     "parameters": _SIZE,
+    "tune": ("task", "model", "lora-rank", "label"),
+    "context": ("task", "model", "tune", "label"),
     "windows": ("task",),
     "examples": ("task", "data-dir", "unit"),
     "dirichlet-alpha": ("partition",),

@@ -66,7 +66,19 @@ def json_file(name: str, file: str) -> Any:
         return json.loads(Path(path).read_bytes()) if path else None
 
 
+def _require_safetensors(name: str) -> None:
+    """These are the ways in which a model's files can make the library read a pickle, whatever it is told."""
+    if json_file(name, "adapter_config.json") is not None:
+        raise FedsketchError(f"{name} is an adapter: merge it into its base model first, with peft's merge_and_unload")
+    config, index = (json_file(name, file) or {} for file in ("config.json", "model.safetensors.index.json"))
+    files = [config.get("transformers_weights") or ".safetensors", *index.get("weight_map", {}).values()]
+    if others := [file for file in files if not str(file).endswith(".safetensors")]:
+        raise FedsketchError(f"the model {name} has weights in {others[0]!r}, and only safetensors are loaded")
+
+
 def weights(kind: str, name: str, dtype: str | None, **options: Any) -> Any:
+    with _reading(name):
+        _require_safetensors(name)
     return load(kind, name, dtype=getattr(torch, dtype or "float32"), use_safetensors=True, **options)
 
 
