@@ -171,7 +171,7 @@ def test_what_a_row_would_hide_is_said(store, compare):
     store()
     store({"metrics": {"accuracy": 0.1, "loss": None}, "updates": 3, "not_private": ["not-private"]}, seed=1)
     assert column(compare(), "test loss") == ["nan"]
-    for words in ("run1 has no finite loss", "lost 2 of its 5 rounds", "these parts of it: not-private"):
+    for words in ("run1 has no finite loss", "lost 2 of its 5 rounds", "does not cover these parts of"):
         assert words in compare.err
 
 

@@ -85,7 +85,7 @@ class Group:
             if broken := [name for name, value in summary.metrics.items() if value is None]:
                 yield f"{run.folder} has no finite {', '.join(broken)}"
             if summary.not_private and summary.guarantee == "holds":
-                yield f"the guarantee of {run.folder} does not cover these parts of it: {', '.join(summary.not_private)}"
+                yield f"the guarantee does not cover these parts of {run.folder}: {', '.join(summary.not_private)}"
 
 
 def _split_by_lr(runs: Sequence[Run]) -> list[list[Run]]:
