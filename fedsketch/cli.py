@@ -165,6 +165,12 @@ def _parser() -> Parser:
     for name in _OF_EVALUATE:
         evaluate.add_argument(f"--{flag_name(name)}", help=Settings.model_fields[name].description)
 
+    rebuild = command("rebuild", "make a run's model from its tables, for predict and evaluate")
+    rebuild.add_argument("tables", type=Path, metavar="FILE", help="the run's tables.safetensors")
+    rebuild.add_argument("out", type=Path, metavar="FOLDER", help="a new folder for the model")
+    for name in ("task", "model", "data_dir"):
+        rebuild.add_argument(f"--{flag_name(name)}", help=Settings.model_fields[name].description)
+
     compare = command("compare", "show how finished runs differ in settings and results, with means over seeds")
     compare.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a run's folder, or one that holds runs")
     compare.add_argument("--csv", action="store_true", help="print the table as CSV, with every setting that differs")

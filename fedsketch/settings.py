@@ -118,6 +118,11 @@ class Settings(pydantic.BaseModel):
     unsketched: str | None = Field(None, description="parameters that travel whole, as in '*.bias,head.*'")
     unsketched_below: int | None = Field(None, ge=1, description="so do parameters with fewer values than this")
     bits: Literal[32, 16, 8, 4] | None = Field(None, description="bits for each value in a message")
+    rotate_uploads: bool | None = Field(None, description="for server noise: even a table out before it is rounded")
+    hash_rounds: int | None = Field(None, ge=1, le=10**7, description="rounds that share a hash, and so one table")
+    table_bits: Literal[32, 16, 8, 4] | None = Field(
+        None, description="keep and send the model as a table for each hash, with values of so many bits"
+    )
 
     privacy: bool = Field(True, description="differential privacy for each unit")
     unit: Literal["example", "person", "client"] = Field("example", description="what the guarantee protects")
@@ -195,7 +200,7 @@ class Settings(pydantic.BaseModel):
             return ",".join(pattern.strip() for pattern in patterns) or None
         if name == "device" and not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(value).strip().lower()):
             raise ValueError("input should be auto, cpu, cuda or cuda:N")
-        if name == "bits" and isinstance(value, str) and value.strip().isdecimal():
+        if name in ("bits", "table_bits") and isinstance(value, str) and value.strip().isdecimal():
             return int(value)
         if not isinstance(value, str):
             return value
@@ -352,6 +357,8 @@ def with_first_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
     if values.get("compression") == "auto":
         values.setdefault("least-bytes", 0)
     has_cohorts = values.get("unit") == "client" and values.get("clients-per-round") != values.get("clients")
+    if has_cohorts:
+        values.setdefault("hash-rounds", 1)
     if has_cohorts and values.get("privacy") and values.get("noise") in ("worker", "shared"):
         values.setdefault("cohorts", "sampled")
     return values

@@ -7,7 +7,7 @@ from functools import partial
 from torch import nn
 
 from fedsketch.clipping.model import trainable
-from fedsketch.config import planning
+from fedsketch.config import holding, planning
 from fedsketch.config.plugins import Chosen
 from fedsketch.config.stages import build_statistics
 from fedsketch.config.workers import build_worker
@@ -30,6 +30,7 @@ _FRAMING = 384  # bytes of headers in a round, either way
 def build(settings: Settings, plan: Plan, chosen: Chosen, text: str | None = None) -> Setup:
     """`settings` have all their defaults. A node passes the `text` that it read them from."""
     planning.require_agreement(settings, plan)
+    holding.require_sound(settings, chosen)
     if chosen.computes_on_workers(settings):
         rules.require_whole_noise_first(plan, settings.method)
     units = (batch := planning.expected_units(settings)) and batch * (1 - plan.held_out)
@@ -59,6 +60,8 @@ def build(settings: Settings, plan: Plan, chosen: Chosen, text: str | None = Non
         build_worker=partial(build_worker, settings),
         build_statistics=partial(build_statistics, plan),
         build_controllers=partial(_controllers, settings),
+        table_bits=settings.table_bits,
+        rotates_uploads=bool(settings.rotate_uploads),
     )
 
 
@@ -91,7 +94,7 @@ def _method(settings: Settings, chosen: Chosen, bits: int, model: nn.Module, com
         whole=whole_names(parameters, patterns, settings.unsketched_below or 0) if has_mask else frozenset(),
         momentum=settings.momentum or 0,
         seed=settings.seed,
-        hash_rounds=planning.cycle_of(settings) or 1 if (settings.bands or 1) > 1 else 1,
+        hash_rounds=holding.hash_rounds(settings),
         clipped=settings.clip_norm is not None or settings.unit == "client",
     )
     try:

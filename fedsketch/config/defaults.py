@@ -2,6 +2,7 @@
 
 import math
 
+from fedsketch.config.holding import with_holding
 from fedsketch.config.planning import cycle_of, expected_members, expected_units
 from fedsketch.config.plugins import Chosen, method_named
 from fedsketch.config.presets import Preset, preset_for
@@ -166,7 +167,8 @@ def resolve(settings: Settings, chosen: Chosen, task: Task) -> Settings:
     settings = _filled(settings, colluders=1 if shared else None, quorum=0.75 if shared else 0.5)
     settings = _filled(settings, secure_sum="signed" if shared and settings.roster else None)
     settings = _filled(settings, cohorts=_cohorts(settings))
-    return _filled(
+    given_bits = settings.bits
+    settings = _filled(
         _with_compression(settings, chosen, preset),
         rows=method.takes.get("rows"),
         clip_norm=preset.clip_norm if settings.privacy else None,
@@ -178,6 +180,16 @@ def resolve(settings: Settings, chosen: Chosen, task: Task) -> Settings:
         holdout=_holdout(settings, task),
         windows="paragraphs" if settings.task in OF_TEXT else None,
     )
+    settings = _with_rotation(settings, given_bits)
+    return with_holding(settings, chosen, task, _in_cells(settings, chosen), given_bits, _SMALL_MESSAGE)
+
+
+def _with_rotation(settings: Settings, given_bits: int | None) -> Settings:
+    """It comes with the default of 4 bits. Bits that are given keep the messages that they have always meant."""
+    is_dithered = settings.privacy and settings.noise == "server" and settings.bits != 32
+    if settings.rotate_uploads and not is_dithered:
+        raise FedsketchError("rotate-uploads goes only with server noise and fewer than 32 bits")
+    return _filled(settings, rotate_uploads=True) if is_dithered and settings.bits == 4 and not given_bits else settings
 
 
 def _drift(settings: Settings, plan: Plan) -> float:

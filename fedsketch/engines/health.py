@@ -37,7 +37,7 @@ _EARLY = (10, 50)  # the fewest and the most rounds before the first look for a 
 
 def _plain_state(server: Server) -> Tensors:
     """A copy of what `Server.restore` needs, less all momentum and error: they may be what blew up."""
-    wanted = ("replica.weights", "replica.progress", "steering.")
+    wanted = ("replica.weights", "replica.progress", "replica.tables", "steering.")
     return {name: x.to("cpu", copy=True) for name, x in server.export().items() if name.startswith(wanted)}
 
 

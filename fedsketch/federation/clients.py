@@ -15,7 +15,7 @@ from fedsketch.errors import FedsketchError
 from fedsketch.federation import runs, wire
 from fedsketch.federation.accounts import Accounts, require_unpaid
 from fedsketch.federation.digests import DataDigests
-from fedsketch.federation.replica import Replica
+from fedsketch.federation.held import replica_of
 from fedsketch.federation.sessions import Sessions, digest_of_run
 from fedsketch.federation.setup import Setup
 from fedsketch.federation.wire import Kind, Message
@@ -83,7 +83,7 @@ class Clients:
         self._digests = DataDigests(task)
         self.on_own_scores: Callable[[str, dict[str, Any]], None] = log_own_scores
         task = dataclasses.replace(task, client_data=self._digests.read)
-        self.replica = Replica(setup, task, device)
+        self.replica = replica_of(setup, task, device)
         self.worker = setup.build_worker(self.replica, task, held, operator)
         self.restore(None)
 
@@ -145,8 +145,12 @@ class Clients:
             self._join(runs.id_in(message.tensors), self._sessions.export() if self._sessions else None)
             with self._ledger_errors():
                 self._admit(message.round)
-        self.is_in_step, self._taking_part, self._secrets = True, [], {}
-        return hello(self.held, self.replica.kernels, keys=self._sessions.announced() if self._sessions else {})
+        fingerprint = message.tensors.get("replica.fingerprint")  # it comes with tables, which need the first weights
+        self.is_in_step = fingerprint is None or self.replica.matches(fingerprint)
+        self._taking_part, self._secrets = [], {}
+        keys = self._sessions.announced() if self._sessions else {}
+        lack = {} if self.is_in_step else {"other_weights": torch.tensor([True])}
+        return hello(self.held, self.replica.kernels, keys=keys | lack)
 
     def _join(self, run: str, secrets: Tensors | None) -> None:
         self.run = run

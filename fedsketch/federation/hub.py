@@ -69,6 +69,7 @@ class _Node:
     real: bool | None = None  # as its hello says; None if that is silent on it
     version: int | None = None  # the updates that it has been sent; None if it needs the weights
     keys: dict[int, bytes] = field(default_factory=dict)  # its clients', for the signed secure sum
+    has_first: bool = True  # until it says that the first weights that it builds are not the run's
     busy: bool = False
     errors: int = 0
     refusal: str | None = None  # once set, it takes no more part
@@ -122,7 +123,7 @@ class Hub:
         outcome, waited = None, 0.0
         while outcome is None:
             asked = time.perf_counter()
-            nodes = self._exchange(nodes, server.calls, repair=server.is_asking)
+            nodes = self._exchange(nodes, server.calls, repair=server.is_asking, spares=server.spares)
             waited += time.perf_counter() - asked
             server.memories.clear()
             outcome = server.close_exchange(sum(len(self._nodes[id].held or ()) for id in nodes))
@@ -147,19 +148,32 @@ class Hub:
         """With whatever brings the node up to date."""
         server, node = self._server, self._nodes[id]
         letter = None if node.version is None else server.updates_since(node.version)
-        letter = [server.start()] if letter is None else letter
+        letter = [server.start(node.has_first)] if letter is None else letter
         if node.held and not self._saving:
             memories = ((client, memory) for client, memory in server.memories.items() if client in node.held)
             letter += [Message(Kind.MEMORY, 0, memory, client).encode() for client, memory in memories]
         node.version, node.busy = server.replica.version, True
         self._link.send(id, letter + calls)
 
-    def _exchange(self, ids: Iterable[int], calls: Callable[[range], list[bytes]], repair: bool = False) -> list[int]:
-        """Returns the nodes that replied in time. With `repair`, one that has lost the model is sent it, once."""
+    def _exchange(
+        self,
+        ids: Iterable[int],
+        calls: Callable[[range], list[bytes]],
+        repair: bool = False,
+        spares: Callable[[range], bool] = lambda held: False,
+    ) -> list[int]:
+        """Returns the nodes that replied in time. With `repair`, one that has lost the model is sent it, once.
+
+        One that is spared must still answer an empty letter, so that the quorum does not depend on a secret cohort.
+        """
         nodes = {id: self._nodes[id] for id in ids}
         repairable = set(nodes) if repair else set()
         for id, node in nodes.items():
-            self._send(id, calls(node.held or range(0)))
+            if node.version is not None and spares(node.held or range(0)):
+                node.busy = True
+                self._link.send(id, [])
+            else:
+                self._send(id, calls(node.held or range(0)))
 
         def all_in() -> bool:
             self._take_replies()
@@ -219,6 +233,8 @@ class Hub:
                     node.keys = {} if refusal else self._server.signed_keys(tensors, node.held)
                 except FedsketchError as fault:
                     refusal = str(fault)
+            if "other_weights" in tensors:
+                node.has_first, node.version = False, None
             self.kernels |= {kernels} & {"cpu", "cuda", "reference"} if not refusal else set()
             if refusal:
                 node.refusal = printable(refusal) or "it gives no reason"

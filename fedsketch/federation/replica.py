@@ -58,9 +58,8 @@ class Replica:
         setup, method = self.setup, self.method
         own = Compressed(method, self.round, setup.upload_bits, memories) if isinstance(method, WorkerMethod) else None
         counts, like = int(setup.plan.count_share > 0), wide(self.weights[:0])
-        return Spec(
-            self.round, method.cells, counts, setup.units, setup.members, setup.upload_bits, like, setup.text, own
-        )
+        sizes = method.cells, counts, setup.units, setup.members, setup.upload_bits
+        return Spec(self.round, *sizes, like, setup.text, own, rotates=setup.rotates_uploads)
 
     def spec_of_stage(self, index: int) -> Spec:
         """In messages, stages are numbered on from the last round, whenever they are played."""
@@ -145,6 +144,10 @@ class Replica:
 
     def matches(self, fingerprint: Tensor) -> bool:
         return bool((self.fingerprint() - fingerprint.cpu()).norm() <= _DRIFT * self.weights.norm().cpu())
+
+    def for_a_start(self, has_first: bool = True) -> Tensors:
+        """Server: what a new node restores. `has_first` says whether it can build the first weights for itself."""
+        return self.export()
 
     def export(self) -> Tensors:
         progress = torch.tensor([self.round, self.applied, self.compression], dtype=torch.float64)

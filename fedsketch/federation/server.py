@@ -1,7 +1,7 @@
 """The server's side of the wire: it turns the round's exchanges into messages, and checks those that come back."""
 
 import logging
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -9,7 +9,8 @@ import torch
 
 from fedsketch.errors import Abandoned, FedsketchError
 from fedsketch.federation import runs, sessions, wire
-from fedsketch.federation.replica import Replica
+from fedsketch.federation.catch_up import Broadcasts, ChangedTables
+from fedsketch.federation.held import HeldReplica, replica_of
 from fedsketch.federation.round import Outcome, play_round, play_stage
 from fedsketch.federation.setup import Setup
 from fedsketch.federation.wire import Kind, Message
@@ -41,7 +42,7 @@ class Server:
     """A round is `open_round`, and then exchanges: `calls`, `receive` and `close_exchange`, until that returns."""
 
     def __init__(self, setup: Setup, task: Task, device: torch.device) -> None:
-        self.replica, self._files = Replica(setup, task, device), task.files
+        self.replica, self._files = replica_of(setup, task, device), task.files
         self.adopt(setup)
         self.controllers = setup.build_controllers(self.replica)
         self.run = runs.Run()
@@ -53,25 +54,34 @@ class Server:
         self.keys: dict[int, bytes] = {}  # for the signed secure sum: those of the clients that are there
         self.missed: set[int] = set()  # the clients that did not answer the latest exchange
         self._state: Tensors = {}  # the method's
-        self._updates: deque[bytes] = deque()  # the latest, as long as they are smaller than the model
         self._round: _Round | None = None
+        self._introduction = len(self.start()) if isinstance(self.replica, HeldReplica) else 0
+        self.catch_up = self._new_catch_up()
+
+    def _new_catch_up(self) -> Broadcasts:
+        replica = self.replica
+        return ChangedTables(replica, self._introduction) if isinstance(replica, HeldReplica) else Broadcasts(replica)
 
     def adopt(self, setup: Setup) -> None:
         """The plan gains the number of nodes once that is known."""
         self.setup = self.replica.setup = setup
         self._mechanism = setup.plan.mechanism
 
-    def start(self) -> bytes:
-        """All that a node needs to join."""
+    def start(self, has_first: bool = True) -> bytes:
+        """All that a node needs to join. If it `has_first` weights that are the run's, tables may do for the model."""
         tensors = {"setup": wire.pack_bytes(self.setup.text.encode()), **runs.as_tensors(self.run.id)}
         tensors |= wire.prefixed("file", {name: wire.pack_bytes(data) for name, data in self._files.items()})
-        tensors |= wire.prefixed("replica", self.replica.export())
+        tensors |= wire.prefixed("replica", self.replica.for_a_start(has_first))
         return Message(Kind.START, self.replica.round, tensors).encode()
 
     def updates_since(self, version: int) -> list[bytes] | None:
         """None if `start` is the shorter way to catch up."""
-        missed = self.replica.version - version
-        return list(self._updates)[len(self._updates) - missed :] if missed <= len(self._updates) else None
+        return self.catch_up.since(version)
+
+    def spares(self, held: range) -> bool:
+        """Whether the node with these clients needs nothing in this exchange, not even the model."""
+        assert self._round is not None
+        return self.catch_up.spares_idle_nodes and not any(client in held for client in self._round.exchange.members)
 
     def open_round(self) -> bool:
         """False if the round is passed over, because the mechanism cannot take its cohort."""
@@ -197,17 +207,11 @@ class Server:
             outcome = Outcome(abandoned=str(reason))
         except StopIteration as end:
             outcome = end.value
-            self._keep(outcome.update)
-            # A sampled client keeps nothing, so it must fetch the weights.
-            round.download += self.replica.weights.nbytes if self.setup.plan.cohorts.partial else len(outcome.update)
+            self.catch_up.keep(outcome.update)
+            is_stage, size = round.number >= self.setup.plan.rounds, len(outcome.update)
+            round.download += size if is_stage else self.catch_up.mean_download([round.number], size)
         self._round = None
         return replace(outcome, upload=round.upload, download=round.download)
-
-    def _keep(self, update: bytes) -> None:
-        self._updates.append(update)
-        room = sum(x.nbytes for x in self.replica.export().values())
-        while len(self._updates) > 1 and sum(map(len, self._updates)) > room:
-            self._updates.popleft()
 
     def _log_projections(self, excess: dict[int, float]) -> None:
         for client, times in excess.items():
@@ -235,3 +239,4 @@ class Server:
             controller.restore(wire.under("steering", tensors))
         self._state = wire.under("method", tensors, self.replica.device)
         self.memories = wire.by_number(wire.under("memory", tensors))
+        self.catch_up = self._new_catch_up()

@@ -36,6 +36,8 @@ class Setup:
     build_worker: Callable[["Replica", Task, Sequence[int], "Operator"], "Worker"]  # for some clients
     build_statistics: Callable[[Task], Sequence[Statistic]]  # one for each of the plan's stages
     build_controllers: Callable[["Replica"], list["Controller"]]
+    table_bits: int | None = None  # if the model is kept as its first weights plus a table for each hash
+    rotates_uploads: bool = False  # before they are dithered
 
     def among(self, nodes: int | None, exposed_to: int | None = None) -> "Setup":
         """The same run on so many real nodes, each of which knows all its clients' shares of the noise."""

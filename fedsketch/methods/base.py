@@ -31,7 +31,7 @@ class Options:
     whole: frozenset[str] = frozenset()  # the parameters that travel uncompressed
     momentum: float = 0
     seed: int = 0
-    hash_rounds: int = 1  # the rounds that share a hash: noise can cancel only within one
+    hash_rounds: int = 1  # the rounds that share a hash: only within one do tables add up, and can noise cancel
     clipped: bool = False  # whether each unit's sketch is clipped
 
 
@@ -94,6 +94,16 @@ class Method:
     def broadcasts_sketch(cls, top_k: int | None) -> bool:
         """Whether uploads and broadcasts are both sketches, so that fewer bits buy more cells."""
         return cls.folds and cls.broadcast is Method.broadcast
+
+    @classmethod
+    def is_linear_in_tables(cls, top_k: int | None) -> bool:
+        """Whether the model may be kept as its first weights plus a table for each hash.
+
+        That needs the broadcast to be one `table`, and `direction` to be its `estimate` with plain momentum. The
+        estimate must be linear, be the same for all the `options.hash_rounds` rounds of a hash, and not depend on the
+        weights.
+        """
+        return False
 
     def sketch(self, gradients: Tensors, round: int) -> Tensor:
         """The sketch of a whole gradient. Only runs that have no privacy and clip nothing call it."""

@@ -10,3 +10,7 @@ from fedsketch.methods.base import Method, reads
 class FedAvg(Method):
     takes = reads(compression=1.0, rows=1, local_steps=4)
     lr_factors = (2.0, 1.0)
+
+    @classmethod
+    def is_linear_in_tables(cls, top_k: int | None) -> bool:
+        return True

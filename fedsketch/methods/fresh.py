@@ -1,7 +1,7 @@
 """`fresh`: a new hash each round, so that the errors of linear unsketching average out.
 
 The broadcast is the noisy table itself, and each replica decodes it and keeps the momentum. With a k the server
-does that, and broadcasts the top k of its error.
+does that, and broadcasts the top k of its error. For sampled clients a hash is held for some rounds.
 """
 
 from torch import Tensor
@@ -16,6 +16,10 @@ class Fresh(ErrorFeedback):
 
     @classmethod
     def broadcasts_sketch(cls, top_k: int | None) -> bool:
+        return not top_k
+
+    @classmethod
+    def is_linear_in_tables(cls, top_k: int | None) -> bool:
         return not top_k
 
     def setup(self) -> None:

@@ -45,6 +45,10 @@ class Cohorts:
         """Client: the members as far as it may know them. Of a public cohort, the server's word is not taken."""
         return self.members(round)
 
+    def absence(self, rounds: np.ndarray) -> np.ndarray:
+        """The chance that a member was in none of so many rounds before its own. It reads no draw, so it is public."""
+        return rounds == 0
+
 
 @dataclass(frozen=True)
 class Turns(Cohorts):
@@ -66,6 +70,9 @@ class Turns(Cohorts):
     @property
     def period(self) -> int:
         return min(self.cycle, self.rounds)
+
+    def absence(self, rounds: np.ndarray) -> np.ndarray:
+        return rounds < self.cycle
 
 
 @dataclass(frozen=True)
@@ -89,6 +96,9 @@ class PublicSample(Cohorts):
     @property
     def period(self) -> int:
         return self.rounds
+
+    def absence(self, rounds: np.ndarray) -> np.ndarray:
+        return (1 - self.rate) ** rounds
 
 
 @functools.lru_cache(maxsize=2)
@@ -121,6 +131,9 @@ class SecretSample(Cohorts):
 
     def known_to(self, sent: Sequence[int] | None, round: int) -> Sequence[int]:
         return sorted(set(sent or ()))
+
+    def absence(self, rounds: np.ndarray) -> np.ndarray:
+        return (1 - self.rate) ** rounds
 
 
 @functools.lru_cache(maxsize=4)

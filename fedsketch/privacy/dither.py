@@ -6,10 +6,12 @@ whatever the table (Schuchman's condition), so to anyone without the key it is i
 post-processing. Clamping to the grid's range never widens the distance between two tables.
 """
 
+import hashlib
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from scipy import fft
 from torch import Tensor
 
 from fedsketch.privacy.randomness import keystream
@@ -36,3 +38,24 @@ class Dither:
 
     def decode(self, levels: Tensor, key: bytes) -> Tensor:
         return _uniform(key, len(levels)).neg_().add_(levels.cpu()).sub_(self._top / 2 - 0.5).mul_(self.step)
+
+
+class RotatedDither(Dither):
+    """The same after a random rotation: signs, and then the orthonormal cosine transform.
+
+    Where a client's examples are alike, a few cells hold much of its table, and the grid's range would cut them off.
+    A rotation spreads them over all the cells. It changes no distance and does not depend on the table, so for each
+    rotation the argument above holds as it stands. The signs come from another stream than the dither.
+    """
+
+    def encode(self, table: Tensor, key: bytes) -> Tensor:
+        rotated = fft.dct(table.cpu().double().numpy() * _signs(key, len(table)), norm="ortho")
+        return super().encode(torch.from_numpy(rotated), key)
+
+    def decode(self, levels: Tensor, key: bytes) -> Tensor:
+        return torch.from_numpy(fft.idct(super().decode(levels, key).numpy(), norm="ortho") * _signs(key, len(levels)))
+
+
+def _signs(key: bytes, count: int) -> np.ndarray:
+    words = keystream(hashlib.sha256(b"signs" + key).digest(), -(-count // 64)).astype("<u8")
+    return 1.0 - 2.0 * np.unpackbits(words.view(np.uint8), count=count, bitorder="little")

@@ -8,7 +8,7 @@ from fedsketch.federation.checkpoints import write_whole
 from fedsketch.federation.replica import Replica
 from fedsketch.problem.evaluation.public import completed, on_test_set
 from fedsketch.problem.task import Task
-from fedsketch.reports import folder, page, summary
+from fedsketch.reports import folder, page, summary, tables_file
 from fedsketch.reports.outline import Outline
 from fedsketch.reports.page.gathering import facts_of
 
@@ -49,6 +49,7 @@ def store(
 ) -> Stored:
     folder.save_model(out, replica.model, task.recipe.reloads_frozen)
     _export(out, replica, task)
+    tables_file.save(out, replica, outline, task.files)
     tested = on_test_set(task, replica.model)
     metrics = completed(metrics, tested, summary.held_out_scores(replica))
     stored = summary.summarise(replica, task, outline, metrics, totals)

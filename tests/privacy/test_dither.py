@@ -8,8 +8,8 @@ from scipy import stats
 
 from fedsketch import FedsketchError
 from fedsketch.federation import wire
-from fedsketch.privacy.dither import Dither
-from tests.wiring import ask, encoding_of, federation_on, tables_in, toy_task, wide_task
+from fedsketch.privacy.dither import Dither, RotatedDither
+from tests.wiring import ask, encoding_of, federation_on, settings_of, tables_in, toy_task, wide_task
 
 
 def test_secret_cohorts_are_not_dithered():
@@ -41,3 +41,38 @@ def test_a_dithered_upload_is_the_table_plus_a_little_noise_under_a_new_key(bits
     errors = torch.stack([encoding_of(server).decode(tensors)["table"] for tensors in sent]) - exact
     assert errors.sum(0).var() <= 0.025 * (2 * 0.1) ** 2
     assert errors.var() == pytest.approx(encoding_of(server).dither.step ** 2 / 12, rel=0.05)
+
+
+def test_a_rotation_keeps_the_few_large_cells_that_the_range_would_cut_off():
+    table, key = torch.zeros(4001).double(), bytes(range(32))
+    table[:10] = 3.0
+    plain, rotated = (x.decode(x.encode(table, key), key) - table for x in (Dither(0.1, 4), RotatedDither(0.1, 4)))
+    assert plain.abs().max() > 2 and rotated.abs().max() < 0.15
+    assert rotated.var() == pytest.approx(0.1**2 / 12, rel=0.1) and abs(rotated[:10].mean()) < 0.04
+
+
+@pytest.mark.parametrize("size", [0.0, 0.1, 10.0])
+def test_a_rotated_table_is_clamped_without_widening_a_distance_and_its_error_is_uniform(size):
+    """The reference is the rotation as a matrix, read off the decoder."""
+    random, dither, key, cells = torch.Generator().manual_seed(0), RotatedDither(0.25, 4), bytes(range(32)), 601
+    zero = dither.decode(torch.zeros(cells), key)
+    back = torch.stack([dither.decode(row, key) - zero for row in torch.eye(cells)], 1) / 0.25
+    torch.testing.assert_close(back.T @ back, torch.eye(cells).double(), atol=1e-12, rtol=0)
+    table = size * torch.randn(cells, generator=random).double()
+    clamped = (back.T @ table).clamp(-7.5 * 0.25, 7.5 * 0.25)
+    error = (back.T @ dither.decode(dither.encode(table, key), key) - clamped) / 0.25
+    assert error.abs().max() <= 0.5 + 1e-9 and stats.kstest(error.numpy() + 0.5, "uniform").pvalue > 1e-4
+    unrotated = (dither.decode(dither.encode(table, key), key) - back @ clamped) / 0.25
+    assert unrotated.abs().max() > 0.6
+
+
+def test_uploads_are_rotated_where_4_bits_are_the_default_or_where_that_is_asked_for():
+    def rotates(**values):
+        server, _ = federation_on(wide_task(3), compression=128, noise_multiplier=2, **values)
+        assert settings_of(server).bits == 4
+        return isinstance(encoding_of(server).dither, RotatedDither)
+
+    assert rotates() and rotates(bits=4, rotate_uploads=True)
+    assert not rotates(bits=4) and not rotates(rotate_uploads=False)
+    with pytest.raises(FedsketchError, match="only with server noise"):
+        rotates(noise="worker", rotate_uploads=True)

@@ -37,10 +37,10 @@ def forecast(job: Job) -> dict[str, Any]:
     """A key that summary.json also has means the same here."""
     replica, setup = job.server.replica, job.server.setup
     ledger, error, first = _ledger(job), sketch_error(job), replica.compression
-    start = most = traffic(replica)
+    start = most = traffic(job.server)
     if auto := setup.compression is None:
         replica.compression = 1.0
-        most, replica.compression = dataclasses.replace(traffic(replica), exact=False), first
+        most, replica.compression = dataclasses.replace(traffic(job.server), exact=False), first
     return {
         "format": FORMAT,
         "fedsketch": __version__,

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from fedsketch.errors import FedsketchError
 from fedsketch.federation.replica import Replica
 from fedsketch.federation.round import finish_at_once
+from fedsketch.federation.server import Server
 from fedsketch.federation.wire import size_of
 from fedsketch.methods.base import Tensors
 from fedsketch.sketch.quantising import quantise
@@ -26,16 +27,17 @@ class Traffic:
     exact: bool  # else the sizes depend on the data, and these are the largest that were found
 
 
-def _cohort_sizes(replica: Replica) -> Counter[int]:
-    """How many of the rounds that are played have each size of cohort, where that size shows in a message."""
-    plan, sizes = replica.setup.plan, Counter[int]()
+def _played(replica: Replica) -> tuple[Sequence[int], Counter[int]]:
+    """The rounds that are played, and how many have each size of cohort, where that size shows in a message."""
+    plan, rounds, sizes = replica.setup.plan, list[int](), Counter[int]()
     if not (plan.cohorts.partial and plan.mechanism.counts_colluders):
-        return Counter({replica.setup.members: plan.rounds})
-    for members in (len(plan.cohorts.members(round)) for round in range(plan.rounds)):
+        return range(plan.rounds), Counter({replica.setup.members: plan.rounds})
+    for round in range(plan.rounds):
         with contextlib.suppress(FedsketchError):
-            plan.mechanism.require_cohort(members)
+            plan.mechanism.require_cohort(members := len(plan.cohorts.members(round)))
+            rounds.append(round)
             sizes[members] += 1
-    return sizes
+    return rounds, sizes
 
 
 def _made_up_means(replica: Replica) -> Iterator[Tensors]:
@@ -51,9 +53,9 @@ def _made_up_means(replica: Replica) -> Iterator[Tensors]:
         yield from (mean | {"sparse": (places < min(named, most)).to(sketch)} for most in (named, (size - 1) // 2))
 
 
-def _after_the_uploads(replica: Replica, mean: Tensors) -> tuple[int, int]:
+def _after_the_uploads(server: Server, mean: Tensors, rounds: Sequence[int]) -> tuple[float, float]:
     """The second exchange, if there is one, and the update."""
-    up = down = 0
+    replica, up, down = server.replica, 0, 0
 
     def exact_mean(index: Tensor) -> Tensor:
         nonlocal up, down
@@ -62,16 +64,17 @@ def _after_the_uploads(replica: Replica, mean: Tensors) -> tuple[int, int]:
         return exact
 
     update = replica.update(finish_at_once(replica.method, mean, 0, {}, exact_mean))
-    return up, down + (replica.weights.nbytes if replica.setup.plan.cohorts.partial else size_of(update.tensors))
+    return up, down + server.catch_up.mean_download(rounds, size_of(update.tensors))
 
 
-def traffic(replica: Replica) -> Traffic:
-    """At the replica's present compression."""
+def traffic(server: Server) -> Traffic:
+    """At the server's present compression."""
+    replica = server.replica
     if not replica.setup.plan.rounds:
         return Traffic(0, 0, 0, True)
-    endings = {_after_the_uploads(replica, mean) for mean in _made_up_means(replica)}
+    (played, sizes), mechanism = _played(replica), replica.setup.plan.mechanism
+    endings = {_after_the_uploads(server, mean, played) for mean in _made_up_means(replica)}
     up, down = (max(way) for way in zip(*endings, strict=True))
-    sizes, mechanism = _cohort_sizes(replica), replica.setup.plan.mechanism
     each = [
         [rounds * sum(map(size_of, way)) for way in mechanism.message_forms(replica.spec(), members)]
         for members, rounds in sizes.items()

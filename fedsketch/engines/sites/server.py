@@ -97,7 +97,7 @@ def _deliver(job: Job, link: Listener, names: list[str]) -> None:
                 and link.site_of(node) not in link.refusing
                 and (node not in tries or link.name_of(node) not in delivered)
             ):
-                link.send(node, [server.start(), finish] if node in tries else [finish])
+                link.send(node, [server.start(has_first=False), finish] if node in tries else [finish])
                 tries[node] = tries.get(node, 0) + 1
         return not missing()
 

@@ -54,6 +54,7 @@ class Spec:
     context: str  # names the run
     after_noise: Encoding | None = None  # a method's own work on each client's sum, if it has any
     mask: Callable[[int, int], np.ndarray] | None = None  # on a client that `needs_keys`: its mask of so many cells
+    rotates: bool = False  # whether a table is rotated at random before it is dithered
 
 
 class Mechanism(ABC):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedsketch.errors import FedsketchError
 from fedsketch.privacy.correlated import CorrelatedNoise
-from fedsketch.privacy.dither import Dither
+from fedsketch.privacy.dither import Dither, RotatedDither
 from fedsketch.privacy.mechanisms.base import Spec
 from fedsketch.privacy.mechanisms.encodings import Encoding, joined, split
 from fedsketch.privacy.mechanisms.exchange import Tensors
@@ -71,7 +71,7 @@ class CentralNoise(PlainMechanism):
         units = spec.units / spec.members
         fine = plan.noise_multiplier * math.sqrt(12 * _ROUNDING_SHARES[bits] / spec.members)
         roomy = 4 * math.sqrt((units + (_ALIGNMENT * units) ** 2) / spec.cells) / 2 ** (bits // 2 + 1)
-        dither = Dither(max(fine, roomy) * plan.clip_norm, bits)
+        dither = (RotatedDither if spec.rotates else Dither)(max(fine, roomy) * plan.clip_norm, bits)
         return Dithered(dither, spec.cells, lambda client: plan.source("dither", client, spec.round).key())
 
     def add_central_noise(self, total: Tensors, spec: Spec) -> Tensors:
