@@ -36,6 +36,7 @@ def settings_for(rounds: int, method: str, out: Path) -> Settings:
         | {"unit": "client", "clients_per_round": job.COHORT, "noise_multiplier": job.NOISE_MULTIPLIER}
         | {"local_steps": job.STEPS, "local_batch_size": job.BATCH, "local_lr": job.LOCAL_LR, "device": "cpu"}
         | {"clip_norm": job.CLIP_NORM / reach, "lr": reach, "lr_schedule": "constant", "momentum": 0}
+        | {"hash_rounds": 1}  # as with the peers, sampled clients get the weights
     )
 
 

@@ -15,7 +15,7 @@ from fedsketch.errors import FedsketchError
 from fedsketch.federation import runs, wire
 from fedsketch.federation.accounts import Accounts, require_unpaid
 from fedsketch.federation.digests import DataDigests
-from fedsketch.federation.held import replica_of
+from fedsketch.federation.held import first_weights_are_public, replica_of
 from fedsketch.federation.sessions import Sessions, digest_of_run
 from fedsketch.federation.setup import Setup
 from fedsketch.federation.wire import Kind, Message
@@ -83,7 +83,7 @@ class Clients:
         self._digests = DataDigests(task)
         self.on_own_scores: Callable[[str, dict[str, Any]], None] = log_own_scores
         task = dataclasses.replace(task, client_data=self._digests.read)
-        self.replica = replica_of(setup, task, device)
+        self.replica = replica_of(setup, task, device, first_weights_are_public(task))
         self.worker = setup.build_worker(self.replica, task, held, operator)
         self.restore(None)
 

@@ -15,21 +15,28 @@ from fedsketch.problem.task import Task
 from fedsketch.sketch.quantising import dequantise
 
 
-def replica_of(setup: Setup, task: Task, device: torch.device) -> Replica:
-    return (Replica if setup.table_bits is None else HeldReplica)(setup, task, device)
+def first_weights_are_public(task: Task) -> bool:
+    """A built-in loader's follow from the seed, or are pretrained. A node's own model may have learned from its data."""
+    return bool(task.recipe.name)
+
+
+def replica_of(setup: Setup, task: Task, device: torch.device, has_first: bool = True) -> Replica:
+    """Unless it `has_first`, nothing that it does depends on the trainable weights that the task builds."""
+    return Replica(setup, task, device) if setup.table_bits is None else HeldReplica(setup, task, device, has_first)
 
 
 class HeldReplica(Replica):
     """The server's takes the broadcasts, which then go no further. A node's takes the tables that they have changed."""
 
-    def __init__(self, setup: Setup, task: Task, device: torch.device) -> None:
+    def __init__(self, setup: Setup, task: Task, device: torch.device, has_first: bool = True) -> None:
         super().__init__(setup, task, device)
         assert setup.table_bits
         self.holding = Holding(self.method.options.hash_rounds, self.method.options.momentum)
         blank = {"table": torch.zeros(self.method.cells, dtype=torch.float32, device=device)}
         blank |= {"decay": blank["table"].new_ones(1)} if setup.weight_decay else {}
         hashes = self.holding.current(max(setup.plan.rounds - 1, 0)) + 1
-        self.tables = Tables(self.weights, blank, hashes, self._decoded, setup.table_bits)
+        first = self.weights if has_first else torch.zeros_like(self.weights)
+        self.tables = Tables(first, blank, hashes, self._decoded, setup.table_bits)
 
     def _decoded(self, table: Tensor, number: int) -> Tensor:
         return self.method.estimate({"table": table}, number * self.holding.rounds)
@@ -49,7 +56,10 @@ class HeldReplica(Replica):
         self.round += 1
 
     def catch_up(self, version: int, numbers: list[int]) -> wire.Message:
-        """Server: the update for a node of that version, which lacks the present form of these tables."""
+        """Server: the update for a node of that version, which lacks the present form of these tables.
+
+        In the header, the number of rounds that have been applied takes the place of a client.
+        """
         return wire.Message(wire.Kind.UPDATE, self.round - 1, self.tables.shortest(numbers), self.applied, version)
 
     def for_a_start(self, has_first: bool = True) -> Tensors:

@@ -10,7 +10,7 @@ import torch
 from fedsketch.errors import Abandoned, FedsketchError
 from fedsketch.federation import runs, sessions, wire
 from fedsketch.federation.catch_up import Broadcasts, ChangedTables
-from fedsketch.federation.held import HeldReplica, replica_of
+from fedsketch.federation.held import HeldReplica, first_weights_are_public, replica_of
 from fedsketch.federation.round import Outcome, play_round, play_stage
 from fedsketch.federation.setup import Setup
 from fedsketch.federation.wire import Kind, Message
@@ -43,6 +43,7 @@ class Server:
 
     def __init__(self, setup: Setup, task: Task, device: torch.device) -> None:
         self.replica, self._files = replica_of(setup, task, device), task.files
+        self._first_is_public = first_weights_are_public(task)
         self.adopt(setup)
         self.controllers = setup.build_controllers(self.replica)
         self.run = runs.Run()
@@ -71,7 +72,7 @@ class Server:
         """All that a node needs to join. If it `has_first` weights that are the run's, tables may do for the model."""
         tensors = {"setup": wire.pack_bytes(self.setup.text.encode()), **runs.as_tensors(self.run.id)}
         tensors |= wire.prefixed("file", {name: wire.pack_bytes(data) for name, data in self._files.items()})
-        tensors |= wire.prefixed("replica", self.replica.for_a_start(has_first))
+        tensors |= wire.prefixed("replica", self.replica.for_a_start(has_first and self._first_is_public))
         return Message(Kind.START, self.replica.round, tensors).encode()
 
     def updates_since(self, version: int) -> list[bytes] | None:

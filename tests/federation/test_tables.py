@@ -21,6 +21,7 @@ from fedsketch.federation.clients import Clients
 from fedsketch.federation.hub import Hub
 from fedsketch.federation.tables import fading_rounds
 from fedsketch.federation.wire import Kind
+from fedsketch.problem.recipe import Recipe
 from fedsketch.settings import parse, read_file
 from fedsketch.sketch.quantising import dequantise
 from tests.wiring import CPU, Recording, federation_on, play, replies, settings_of, toy_task
@@ -30,7 +31,7 @@ HELD = SAMPLED | {"hash_rounds": 3, "momentum": 0.3, "repeatable_noise": True}
 NAME = "tests.federation.test_tables:task"
 
 
-def task(settings=None, clients=12):
+def task(clients=12):
     """1,603 parameters, which is more than a small message."""
     model = lambda: nn.Sequential(nn.Linear(12, 100), nn.Tanh(), nn.Linear(100, 3))  # noqa: E731
     return dataclasses.replace(toy_task(clients=clients), build_model=model)
@@ -139,6 +140,21 @@ def test_a_node_with_other_first_weights_is_sent_the_weights_once_and_loses_no_r
     link = Metered([other])
     assert not any(outcome.abandoned for outcome in play(server, link))
     assert link.with_weights == 1 and not server.dropped and torch.equal(other.replica.weights, server.replica.weights)
+
+
+def test_a_users_own_first_weights_are_sent_and_counted_and_a_node_gives_away_nothing_of_its_own():
+    own = dataclasses.replace(task(), recipe=Recipe())
+    (server, clients), (built_in, built_in_clients) = (federation_on(data, **HELD) for data in (own, task()))
+    guess = wire.decode(server.start())  # the node's very weights, which a built-in task's node confirms
+    guess.tensors.pop("replica.tables.closed")
+    assert "other_weights" in wire.decode(*replies(clients, guess.encode())).tensors
+    assert "other_weights" not in wire.decode(*replies(built_in_clients, built_in.start())).tensors
+    link = Metered([clients])
+    first, usual = play(server, link)[0], play(built_in, LocalLink([built_in_clients]))[0]
+    assert first.download - usual.download == pytest.approx(server.replica.weights.nbytes, rel=0.02)
+    assert (
+        link.with_weights == 1 and not server.dropped and torch.equal(clients.replica.weights, server.replica.weights)
+    )
 
 
 def test_a_node_that_keeps_only_its_exported_state_stays_in_step():
