@@ -33,7 +33,7 @@ def save(out: Path, replica: Replica, outline: Outline, files: Mapping[str, byte
     if not tables.is_whole or len(tables.rounded) * tables.bytes_each > tables.bytes_of_weights:
         return
     settings = {name.replace("_", "-"): value for name, value in outline.settings.items()}
-    setup = json.dumps(json.loads(replica.setup.text) | {"settings": settings})
+    setup = json.dumps({"settings": settings, "plan": replica.setup.plan.as_stored()})
     tensors = wire.prefixed("replica", {name: x.cpu().contiguous() for name, x in replica.for_a_start().items()})
     tensors |= wire.prefixed("file", {name: wire.pack_bytes(data) for name, data in files.items()})
     write_whole(out / FILE, safetensors.torch.save(tensors, {"format": FORMAT, "setup": setup}))
