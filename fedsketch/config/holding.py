@@ -43,9 +43,13 @@ def require_sound(settings: Settings, chosen: Chosen) -> None:
         raise FedsketchError(f"table-bits needs {reason}")
 
 
+def _has_cohorts(settings: Settings) -> bool:
+    return expected_members(settings) < (settings.clients or 1)
+
+
 def _gains_by_default(settings: Settings, task: Task, small: int) -> bool:
     """Whether there are sampled clients, for whom the weights would be more than a `small` message."""
-    if settings.compression in (None, 1) or expected_members(settings) >= (settings.clients or 1):
+    if settings.compression in (None, 1) or not _has_cohorts(settings):
         return False
     with torch.random.fork_rng(devices=[]):
         return 4 * sum(p.numel() for p in trainable(task.build_model()).values()) > small
@@ -64,6 +68,13 @@ def with_holding(
 ) -> Settings:
     """A table has `in_cells` times fewer cells than the model. Bits that the user has given hold for all messages."""
     require_sound(settings, chosen)
+    held = _with_tables(settings, chosen, task, in_cells, given_bits, small)
+    return held.model_copy(update={"hash_rounds": held.hash_rounds or 1}) if _has_cohorts(settings) else held
+
+
+def _with_tables(
+    settings: Settings, chosen: Chosen, task: Task, in_cells: float, given_bits: int | None, small: int
+) -> Settings:
     if _why_no_tables(settings, chosen) or not settings.rounds:
         return settings
     if not settings.table_bits and not (

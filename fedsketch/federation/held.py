@@ -16,7 +16,7 @@ from fedsketch.sketch.quantising import dequantise
 
 
 def first_weights_are_public(task: Task) -> bool:
-    """A built-in loader's follow from the seed, or are pretrained. A node's own model may have learned from its data."""
+    """A built-in loader's follow from the seed, or are pretrained. A user's model may have learned from its data."""
     return bool(task.recipe.name)
 
 

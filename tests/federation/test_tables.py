@@ -298,10 +298,10 @@ def resolved(data=None, **values):
         ({"hash_rounds": 1}, (1, None)),
         ({"clients_per_round": 12}, (None, None)),
         ({"clients_per_round": 12, "table_bits": 4}, (6, 4)),
-        ({"compression": 1}, (None, None)),
-        ({"compression": "auto"}, (None, None)),
-        ({"top_k": 5}, (None, None)),
-        ({"optimizer": "adam"}, (None, None)),
+        ({"compression": 1}, (1, None)),
+        ({"compression": "auto"}, (1, None)),
+        ({"top_k": 5}, (1, None)),
+        ({"optimizer": "adam"}, (1, None)),
         ({"optimizer": "adam", "hash_rounds": 4}, (4, None)),
         ({"compression": 2, "hash_rounds": 2, "bits": 32}, (2, None)),
     ],
@@ -311,7 +311,7 @@ def test_tables_are_the_default_where_they_save_bytes(more, expected):
 
 
 def test_a_small_model_and_a_run_that_was_stored_without_a_hold_keep_a_new_hash_in_each_round(tmp_path):
-    assert resolved(toy_task(clients=12), **SAMPLED | {"compression": 2}) == (None, None)
+    assert resolved(toy_task(clients=12), **SAMPLED | {"compression": 2}) == (1, None)
     lines = prepare(parse(SAMPLED), "local", task()).outline.toml.splitlines()
     (tmp_path / "old.toml").write_text("\n".join(x for x in lines if not x.startswith(("hash-rounds", "table-bits"))))
     assert resolved(**read_file(tmp_path / "old.toml")) == (1, None)
