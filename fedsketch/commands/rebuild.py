@@ -10,7 +10,7 @@ from fedsketch.config.builder import build
 from fedsketch.config.plugins import choose
 from fedsketch.errors import FedsketchError
 from fedsketch.federation.held import HeldReplica
-from fedsketch.reports import folder, tables_file
+from fedsketch.reports import folder, results, tables_file
 from fedsketch.settings import BUILT_IN, OWN_FILES, PATHS, Settings, parse
 from fedsketch.tasks.registry import load_task, without_clients
 
@@ -50,7 +50,7 @@ def main(tables: Path, out: Path, **given: Any) -> None:
     try:
         out.mkdir(parents=True, exist_ok=True)
         folder.describe(out, settings.as_toml(), task.files)
-        folder.save_model(out, replica.model)
+        results.store_model(out, replica, task)
     except OSError as error:
         raise FedsketchError(f"cannot write to {out}: {error.strerror or error}") from None
     print(f"The model is in {(out / folder.MODEL).resolve()}")

@@ -44,11 +44,15 @@ def _export(out: Path, replica: Replica, task: Task) -> None:
             _LOG.warning("the model is stored, but %s could not be made: %r", out / folder.PRETRAINED, error)
 
 
+def store_model(out: Path, replica: Replica, task: Task) -> None:
+    folder.save_model(out, replica.model, task.recipe.reloads_frozen)
+    _export(out, replica, task)
+
+
 def store(
     out: Path, replica: Replica, task: Task, outline: Outline, metrics: dict[str, float], totals: dict[str, Any]
 ) -> Stored:
-    folder.save_model(out, replica.model, task.recipe.reloads_frozen)
-    _export(out, replica, task)
+    store_model(out, replica, task)
     tables_file.save(out, replica, outline, task.files)
     tested = on_test_set(task, replica.model)
     metrics = completed(metrics, tested, summary.held_out_scores(replica))
