@@ -309,7 +309,7 @@ def test_runs_from_python_are_told_apart_by_their_sizes(tmp_path, compare, figur
         ("60", "4", "2"),
         ("120", "4", "1"),
     ]
-    assert "the same settings and the same seed" in compare.err and figures[0].axes[0].get_ylabel() == "test loss"
+    assert "the same settings and the same seed" in compare.err and figures[0].axes[0].get_ylabel() == "test r2"
     assert float(compare("--csv")[1]["loss_mean"]) == pytest.approx(sum(losses) / 2)
 
 
