@@ -55,7 +55,7 @@ def test_clients_whose_passes_follow_each_other_are_exposed(monkeypatch):
 
 
 def test_a_round_that_is_not_charged_is_exposed(monkeypatch):
-    monkeypatch.setattr(Ledger, "charge", lambda *_: True)
+    monkeypatch.setattr(Ledger, "charge", lambda *_: ("token", 1))
     assert probed(unit="client", noise="worker")["weights that cancel"].unpaid
 
 

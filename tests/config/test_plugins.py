@@ -227,7 +227,7 @@ def on_flower(out, of_server, of_nodes, node_config):
 
 
 def test_an_app_on_flower_takes_objects_and_its_nodes_must_name_the_same(tmp_path):
-    plugins = {"method": ScaledSign, "optimizer": AdaBelief(beta1=0.5)}
+    plugins = {"method": ScaledSign, "optimizer": AdaBelief(beta1=0.5), "lr": 0.05}
     weights = on_flower(tmp_path / "flower", plugins, {"optimizer": AdaBelief(beta1=0.5)}, {"method": SIGN})
     torch.testing.assert_close(weights, trained(tmp_path / "local", **plugins, **NOISY)[0])
     with pytest.raises(FedsketchError, match=r"asks for optimizer .*AdaBelief\(beta1=0\.5\), which this node"):

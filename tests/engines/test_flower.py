@@ -91,7 +91,7 @@ def first_arrays():
     return ArrayRecord(network().state_dict())
 
 
-@pytest.mark.parametrize("settings", [{"noise": "shared"}, {"unit": "client", "clients_per_round": 2}])
+@pytest.mark.parametrize("settings", [{"noise": "shared", "lr": 2}, {"unit": "client", "clients_per_round": 2}])
 def test_the_strategy_stops_and_resumes_to_the_local_weights_from_the_initial_arrays(settings):
     model, settings = network(), settings | {"repeatable_noise": True}
     arrays, grid, seen = ArrayRecord(copy.deepcopy(model.state_dict())), Grid(own_objects, [{}] * 3), {}

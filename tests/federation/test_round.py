@@ -44,7 +44,9 @@ from tests.wiring import METHODS, ask, federation, federation_on, replies, roomy
     ],
 )
 def test_each_method_learns_on_its_defaults_and_the_replicas_agree(method, privacy, least):
-    server, clients = federation(method=method, **privacy, **{"repeatable-noise": True})
+    # A client's own noise makes their number matter. Elsewhere it would only cost time.
+    has_worker_noise = privacy.get("privacy", True) and (privacy.get("noise") or method in list(METHODS)[4:])
+    server, clients = federation(method=method, clients=8 if has_worker_noise else 2, repeatable_noise=True, **privacy)
     assert train(server, clients) >= least
     assert torch.equal(server.replica.weights, clients.replica.weights)
 

@@ -141,7 +141,7 @@ def test_a_full_ledger_is_within_its_limit_by_the_tighter_accountant(tmp_path_fa
         0,
     )
     for power in reversed(range(0, 13, 2)):
-        steps += 2**power * ledger.charge(Release(multiplier, rate, 2**power))
+        steps += 2**power * bool(ledger.charge(Release(multiplier, rate, 2**power)))
     assert accounting.epsilon(multiplier, rate, steps, 1e-5) <= limit
 
 

@@ -326,7 +326,7 @@ def test_a_sites_records_say_what_ran_and_not_what_the_server_called_it(idle):
 
 def test_the_proposal_counts_every_turn_of_a_sampled_site(idle):
     job = dict.fromkeys(("label", "classes")) | {"task": "digits", "unit": "client", "noise": "worker", "rounds": 12}
-    plan = idle.plan(**job, clients_per_round=2, cohorts="sampled").setup.plan
+    plan = idle.plan(**job, clients_per_round=2, cohorts="sampled", epsilon=2).setup.plan
     idle.greet(0)
     assert float(idle.proposals[0].rpartition(" to ")[2].partition(",")[0]) > 2 * plan.epsilon()
 
