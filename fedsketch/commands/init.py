@@ -33,7 +33,7 @@ def _columns(data: Path, person: str | None, encoding: str | None) -> list[str]:
     headers = [column_names(file, [person] if person else [], encoding) for file in files]
     if person and not files:
         raise FedsketchError(f"person-column goes only with tables, and {data} holds none")
-    if not person and len(headers) == 1 and looks_like_a_row(headers[0]):
+    if not person and headers and all(looks_like_a_row(header, headers) for header in headers):
         print(f"The first line of {files[0]} may be a row, and not a header. List the columns in site.toml yourself.")
         return []
     shared = [name for name in (headers or [[]])[0] if all(key(name) in map(key, header) for header in headers)]

@@ -43,9 +43,10 @@ def matching(names: list[str], settings: Settings, setting: str) -> list[str]:
     return [name for name in names if name in found]
 
 
-def looks_like_a_row(names: list[str]) -> bool:
-    """For a first line in which no column is known by its name."""
-    return any(name[:1].isdigit() and not any(map(str.isalpha, name)) for name in map(str.strip, names))
+def looks_like_a_row(names: list[str], headers: list[list[str]]) -> bool:
+    """For one of the files' first lines, in which no column is known by its name. One that two share is a header."""
+    has_number = any(name[:1].isdigit() and not any(map(str.isalpha, name)) for name in map(str.strip, names))
+    return has_number and sum(set(map(key, names)) == set(map(key, header)) for header in headers) == 1
 
 
 def _column_names(settings: Settings, label: str | None) -> list[str]:
@@ -57,7 +58,7 @@ def _column_names(settings: Settings, label: str | None) -> list[str]:
     known = [name for name in (label, settings.client_column, settings.person_column) if name]
     headers = [column_names(file, known, settings.encoding) for file in files_in(source, SUFFIXES)]
     names = max(headers, key=len, default=[])  # a file that lacks one of these is refused when it is read
-    if not known and len(headers) == 1 and looks_like_a_row(names):
+    if not known and looks_like_a_row(names, headers):
         raise FedsketchError(
             f"the first line of {source} holds a number or a date, so it may be a row, and a header is published: "
             "add one, or confirm it with --columns or --label"
