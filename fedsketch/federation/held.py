@@ -17,7 +17,7 @@ from fedsketch.sketch.quantising import dequantise
 
 def first_weights_are_public(task: Task) -> bool:
     """A built-in loader's follow from the seed, or are pretrained. A user's model may have learned from its data."""
-    return bool(task.recipe.name)
+    return bool(task.recipe.name) and task.recipe.own_model in (None, task.build_model)
 
 
 def replica_of(setup: Setup, task: Task, device: torch.device, has_first: bool = True) -> Replica:

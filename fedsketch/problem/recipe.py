@@ -27,6 +27,7 @@ class Recipe:
     features: Features | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)  # settings, for those that the user leaves out
     name: str = ""  # of the built-in task or loader that made the task, whose tuned defaults it then gets
+    own_model: Callable[[], nn.Module] | None = None  # that loader's `build_model`, which a user may replace
     active_inputs: int | None = None  # how many of a row's inputs are of about unit size, if the others are zero
     # For held-out units: the number of classes, 1 for regression, or the names of the scores to average.
     outputs: int | tuple[str, ...] | None = None  # None: the server tries the model on a made-up row

@@ -67,7 +67,9 @@ def load_task(
         require_usable(path)
     request = Request(settings, files, node, may_hold_all and not site, site, device)
     task: Task = import_module(f"fedsketch.tasks.{module}").load(request)
-    return replace(task, recipe=replace(task.recipe, name=settings.task)) if settings.task in _LOADERS else task
+    if settings.task not in _LOADERS:
+        return task
+    return replace(task, recipe=replace(task.recipe, name=settings.task, own_model=task.build_model))
 
 
 def without_clients(settings: Settings) -> Settings:
