@@ -41,7 +41,10 @@ def main(tables: Path, out: Path, **given: Any) -> None:
     settings = _own_settings(stored, given)
     task = load_task(without_clients(settings) if settings.task in OWN_FILES else settings, shipped.files)
     replica = HeldReplica(build(settings, plan, choose(settings)), task, torch.device("cpu"))
-    replica.restore(shipped.replica)
+    try:
+        replica.restore(shipped.replica)
+    except (ValueError, LookupError, AttributeError, RuntimeError, OverflowError) as error:
+        raise FedsketchError(f"{tables} is damaged: {error}") from None
     if not replica.matches(fingerprint):
         raise FedsketchError(
             f"the tables in {tables} do not give the run's model: they are damaged, or the first weights that this "

@@ -258,6 +258,7 @@ def _with_setting(name, value):
         (lambda tensors, _: tensors["replica.tables.table"].neg_(), ["--task", NAME], "do not give the run's model"),
         (lambda tensors, _: tensors["replica.tables.numbers"].add_(99), ["--task", NAME], "do not fit"),
         (lambda tensors, _: tensors.pop("replica.fingerprint"), ["--task", NAME], "damaged"),
+        (lambda tensors, _: tensors.update({"replica.stage.7.x": torch.ones(1)}), ["--task", NAME], "damaged"),
         (lambda _, metadata: metadata.update(format="2"), [], "in format 2"),
         (lambda _, metadata: metadata.pop("setup"), [], "does not hold a run's tables"),
     ],
