@@ -43,7 +43,6 @@ class Backbone(ABC):
     def save_preprocessing(self, folder: Path) -> None: ...
 
     def _network(self, kind: str) -> Any:
-        # A config may name an attention kernel to be fetched from the hub, which is code.
         options = {"config": copy.deepcopy(self._config), "attn_implementation": "eager", "output_loading_info": True}
         with hub.quietly():
             network, found = hub.weights(kind, self.name, self._dtype, **options)

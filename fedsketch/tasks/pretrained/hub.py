@@ -79,6 +79,8 @@ def _require_safetensors(name: str) -> None:
 def weights(kind: str, name: str, dtype: str | None, **options: Any) -> Any:
     with _reading(name):
         _require_safetensors(name)
+    # A config may name kernels to be fetched from the hub, which are code. With None the library picks its own.
+    options = {"attn_implementation": None, "experts_implementation": None} | options
     return load(kind, name, dtype=getattr(torch, dtype or "float32"), use_safetensors=True, **options)
 
 
