@@ -1,6 +1,7 @@
 """A pretrained network under a classifier, with its own preprocessing: for texts, and for pictures."""
 
 import copy
+import math
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
@@ -77,6 +78,8 @@ class ForTexts(Backbone):
     def inputs(self, item: str) -> tuple[Tensor, ...]:
         filler = self._tokenizer.pad_token_id or 0
         tokens = self._tokenizer.encode(item, truncation=True, max_length=self.context) or [filler]
+        if max(tokens) >= getattr(self._config, "vocab_size", math.inf):  # on a GPU, all later texts would fail too
+            raise FedsketchError(f"the tokenizer of {self.name} gives a token for which the model has no embedding")
         gap = (self.context - len(tokens)) * self._padded
         return torch.tensor([tokens + [filler] * gap]), torch.tensor([[1] * len(tokens) + [0] * gap])
 
