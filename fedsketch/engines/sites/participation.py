@@ -81,7 +81,7 @@ class Participation:
             return
         clients = self._clients
         inputs = proposal.inputs_of(clients.task.files, self._site.policy.columns, clients.setup.plan.rounds > 0)
-        facts = {"Purpose": clients.setup.purpose, **inputs}
+        facts = {"Purpose": clients.setup.purpose, **inputs, "Example": clients.task.example}
         if not asks(proposal.describe(self._site, self._roster, self.id, facts, clients.setup.plan, clients.cost)):
             raise FedsketchError("the site's operator has declined the run")
         self.out.mkdir(parents=True, exist_ok=True)
