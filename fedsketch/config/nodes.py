@@ -39,6 +39,7 @@ def _require_own_choices(asked: Settings, own: Settings) -> None:
         "person_column": True,  # a row without an id makes the node fail
         "text_column": True,  # a model may learn such a column by heart
         "prompt_column": True,
+        "context": True,  # it sizes every row, so the one at which memory runs out would give their number
         "partition": ":" in asked.partition,
         # Such windows protect a passage far less, and a ledger would charge the same for them.
         "windows": own.windows is not None or (own.ledger and asked.windows == "fixed" and asked.unit != "client"),

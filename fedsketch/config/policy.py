@@ -41,6 +41,7 @@ class Site(Stored):
 
     tasks: list[str] = Field([*OWN_FILES, *PUBLIC_TASKS], description="Own code is named as package.module:function.")
     models: list[str] = Field(["built-in"], description="Name a pretrained one, or built-in ones singly.")
+    context: int = Field(512, ge=4, description="The most tokens of a text that a pretrained model may read.")
     plug_ins: list[str] = Field([], description="Methods, optimizers and partitions, as package.module:name.")
     trust: Trust = Field("secure-sum", description="Whose noise may count beside ours: nobody, secure-sum or server.")
     epsilon: float = Field(gt=0, description="The most for one run. The ledger has the limit over all runs.")
@@ -71,6 +72,8 @@ class Site(Stored):
         is_built_in = "/" not in (asked.model or "")
         if asked.model not in self.models and not (is_built_in and "built-in" in self.models):
             raise FedsketchError(f"this site does not accept model {asked.model}")
+        if asked.text_column and not (asked.context and asked.context <= self.context):
+            raise FedsketchError(f"this site accepts a context of at most {self.context} tokens")
         for name in (*BUILT_IN, "partition"):
             if ":" in (value := getattr(asked, name)) and value not in self.plug_ins:
                 raise FedsketchError(f"this site does not accept {name} {value}")

@@ -15,11 +15,14 @@ from fedsketch.problem.task import Task
 from fedsketch.settings import BUILT_IN, OWN_FILES, Settings, parse
 from fedsketch.tasks import fashion_mnist, idx, mnist, schemas, text
 from fedsketch.tasks.folders import key
+from fedsketch.tasks.limits import require_room
+from fedsketch.tasks.pretrained import hub
 from fedsketch.tasks.registry import BUILT_IN as PUBLIC_TASKS
 from fedsketch.tasks.registry import WITH_SCHEMA, load_task
 from fedsketch.tasks.request import Request
 
 _CHECKSUMS = {"mnist": mnist.SHA256, "fashion-mnist": fashion_mnist.SHA256}
+_BYTES_IN_A_TOKEN = 16  # with its mask, or its target
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,9 @@ class SiteFolder:
         table = raw.read(
             raw.read_sheets(data, [*columns, *filter(None, [person])], self.policy.encoding), columns, person=person
         )
+        if any(map(hub.is_named, self.policy.models)):  # or the context at which it fails would give a count of rows
+            size = len(table.numbers) * self.policy.context * _BYTES_IN_A_TOKEN
+            require_room(size, f"{len(table.numbers):,} texts", f"lower context in {policy.FILE}")
         people = "" if table.persons is None else f" of {len(table.persons.unique()):,} people"
         return f"{len(table.numbers):,} rows{people}, with {len(columns)} columns"
 

@@ -28,7 +28,7 @@ _STATE = "fedsketch"
 _OWN = (
     "task", "model", "partition", "data-dir", "clients", "client-column", "schema", "label", "windows", "ledger",
     "device", "microbatch", "method", "optimizer", "encoding", "person-column", "classes", "site", "roster",
-    "columns", "ignore", "categorical", "text-column", "prompt-column",
+    "columns", "ignore", "categorical", "text-column", "prompt-column", "context",
 )  # fmt: skip
 
 
