@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -183,6 +184,10 @@ def _dispatch(argv: Sequence[str]) -> int | None:
     """A command's module, and torch with it, loads only when the flags have passed."""
     flags = _flags(_parser(), argv)
     command = flags.pop("command")
+    if command in ("serve", "join"):
+        # These wait for each other, and torch's idle threads would spin meanwhile. gRPC's own log repeats ours.
+        for name, value in (("OMP_WAIT_POLICY", "PASSIVE"), ("GRPC_VERBOSITY", "NONE")):
+            os.environ.setdefault(name, value)
     if command == "evaluate":
         overrides = {name: flags.pop(name) for name in _OF_EVALUATE if name in flags}
         parse(overrides)

@@ -20,7 +20,7 @@ from fedsketch.cli import main
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["experiments.sites.preloaded"])
 JOB = ["--task", "csv", "--label", "ill", "--classes", "no,yes", "--epsilon", "3"]
-_PATIENCE = 60
+_PATIENCE = 500
 
 
 def free_port() -> int:

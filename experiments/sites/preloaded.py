@@ -4,7 +4,8 @@ import gc
 import importlib
 import os
 
-os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # as the commands do, before they import anything
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 for module in (
     "fedsketch.engines.sites.server",
     "fedsketch.engines.sites.site",

@@ -1,7 +1,6 @@
 """`fedsketch join`."""
 
 import logging
-import os
 import sys
 from pathlib import Path
 
@@ -37,7 +36,6 @@ def _terms(site: SiteFolder) -> str:
 
 
 def main(folder: Path, roster_file: Path, accept: bool = False, wait: bool = False, check: bool = False) -> None:
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own log repeats ours
     from fedsketch.engines.sites.site import Site
 
     own, members = SiteFolder.open(folder.expanduser()), roster.read(roster.Roster, roster_file.expanduser())

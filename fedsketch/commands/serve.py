@@ -1,6 +1,5 @@
 """`fedsketch serve`."""
 
-import os
 from pathlib import Path
 
 from fedsketch.errors import FedsketchError
@@ -19,7 +18,6 @@ def main(folder: Path, settings: Settings, listen: str | None = None) -> None:
             raise FedsketchError(f"serve takes no {flag_name(idle[0])}: {why}")
     if not (folder := folder.expanduser()).is_dir():
         raise FedsketchError(f"there is no folder {folder}: make it with fedsketch init server")
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own log repeats ours
     from fedsketch.engines.sites.logs import logging_to
     from fedsketch.engines.sites.server import serve
 
