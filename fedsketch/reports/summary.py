@@ -24,13 +24,15 @@ def size(count: float) -> str:
     return str(tqdm.format_sizeof(count, "B"))
 
 
-def headline(metrics: dict[str, float]) -> str:
-    """The one metric that progress lines show."""
+def headline(metrics: dict[str, float], intervals: dict[str, list[float]] | None = None) -> str:
+    """The one metric that progress lines show, with its interval if it has one."""
     ranked = ["auroc", "accuracy"] if "true_rate" in metrics else ["accuracy", "auroc"]  # with two classes, or more
     name = next((name for name in ("perplexity", *ranked, "r2") if name in metrics), next(iter(metrics), None))
     if name is None:
         return "no test set"
-    return f"accuracy {metrics[name]:.1%}" if name == "accuracy" else f"{name} {metrics[name]:.4g}"
+    form = ".1%" if name == "accuracy" else ".4g"
+    ends = " to ".join(format(end, form) for end in (intervals or {}).get(name, ()))
+    return f"{name} {metrics[name]:{form}}" + f" (95% interval {ends})" * bool(ends)
 
 
 def statement(replica: Replica, task: Task, outline: Outline) -> list[str]:
@@ -123,8 +125,10 @@ def _why_no_metrics(summary: dict[str, Any]) -> str:
 def result(summary: dict[str, Any], metrics: dict[str, float]) -> str:
     dense, up, down = 4 * summary["parameters"], max(summary["upload_bytes"], 1), max(summary["download_bytes"], 1)
     lost = summary["rounds"] - summary["updates"]
+    held_out = summary["held_out"] or {}
+    intervals = held_out["intervals"] if held_out.get("metrics") == metrics else None
     return (
-        f"{f'Test {headline(metrics)}' if metrics else 'Done'} after {summary['rounds']} rounds"
+        f"{f'Test {headline(metrics, intervals)}' if metrics else 'Done'} after {summary['rounds']} rounds"
         f"{f', {lost} of them abandoned or lost,' if lost else ''} in {summary['seconds']:.1f} s. "
         f"In a round each client that took part sent {size(up)} and received {size(down)}; the float32 model, at "
         f"{size(dense)}, is {dense / up:.1f} and {dense / down:.1f} times that."
