@@ -94,8 +94,21 @@ class _WithoutSchema(_OnTables):
         both = self._knows_none() & self._knows(grid.IS_MISSING)
         return [name for name, is_so in zip(self._inputs, both.tolist(), strict=True) if is_so]
 
+    def _warn_of_texts(self, table: raw.RawTable) -> None:
+        """In a column that held only numbers, a text may be a unit, a note or a slip."""
+        numbers, texts, _ = self.model.kind_shares.T
+        odd = table.numbers.isnan() & (table.hashes != 0) & (numbers > 0) & (texts == 0)
+        if odd.any():
+            row, column = odd.nonzero()[0].tolist()
+            warnings.warn(
+                f"{int(odd.sum())} cell(s) hold text where the model expects a number or a date, and count as "
+                f"unknown. The first is in column {self._inputs[column]!r}, in row {row + 1} below the header",
+                stacklevel=1,
+            )
+
     def _on(self, sheet: Sheet) -> Tensor:
         table = raw.read(sheet, self._inputs, keep_empty=True)
+        self._warn_of_texts(table)
         # Where the training saw None and no gaps, a gap is a None that pandas or another program has dropped.
         dropped = (table.hashes == 0) & self._knows_none() & ~self._knows(grid.IS_MISSING)
         return self.model(table.numbers, table.hashes.masked_fill_(dropped, raw.hash_of(_NONE)))

@@ -170,3 +170,9 @@ def test_a_frame_that_may_have_lost_its_nones_is_warned_of(tmp_path):
     (run / "schema.toml").write_text((run / "schema.toml").read_text().replace('"no"', '"None"'))
     with pytest.warns(UserWarning, match="keep_default_na"):
         fedsketch.load(run).predict(pd.read_csv(RELEASE / "files/public.csv", na_values="no"))
+
+
+def test_text_in_a_column_of_numbers_is_warned_of():
+    frame = patients(3, 0).assign(age=["50", "about 50", "50"])
+    with pytest.warns(UserWarning, match="1 cell.* 'age', in row 2"):
+        fedsketch.load(additive_run("ill")).predict(frame)
