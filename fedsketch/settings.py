@@ -61,6 +61,7 @@ BUILT_IN = {  # the classes that these names stand for; any other is named as pa
         "random-k": "fedsketch.methods.random_k:RandomK",
         "signum": "fedsketch.methods.signum:Signum",
         "fedavg": "fedsketch.methods.fedavg:FedAvg",
+        "aimed": "fedsketch.methods.aimed:Aimed",
     },
     "optimizer": {
         "sgd": "fedsketch.optim.base:SGD",

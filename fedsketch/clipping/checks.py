@@ -50,7 +50,7 @@ def generator_states(device: torch.device) -> list[bytes]:
 
 
 @contextlib.contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
+def evaluating(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     try:
         for module, _ in modes:
@@ -125,7 +125,7 @@ def refuse_mixed_losses(model: nn.Module, loss_fn: LossFn, batch: Batch, device:
         return differ(losses(take(batch, picks)), losses(take(batch, picks)), 1e-5)
 
     random = is_random()
-    with _evaluating(model) if random else contextlib.nullcontext():
+    with evaluating(model) if random else contextlib.nullcontext():
         if random and is_random():
             raise Unbatchable("the loss is random even in eval mode, and cannot be checked")
         together, alone = losses(batch)[picks], torch.cat([losses(take(batch, [i])) for i in picks])

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from functools import cached_property, partial
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,7 @@ from fedsketch.clipping.terms import Term
 from fedsketch.clipping.units import UnitOrder, UnitStream
 from fedsketch.errors import FedsketchError
 from fedsketch.sketch.factored import FactoredSketch, Part
-from fedsketch.sketch.layout import plan_layout
+from fedsketch.sketch.layout import Folding, plan_layout
 
 _ALIASES = {"elegant": "fused"}
 
@@ -78,6 +79,11 @@ class Clipper:
         self._runner = Runner(model, loss_fn, microbatch)
         self._bounds = Bounds(max_norm, list(self._runner.parameters))
         self._seed, self._sketch = 0, FactoredSketch(layout_of(model, compression, rows, whole), 0)
+
+    def _with_folding(self, folding: Folding) -> Self:
+        """For a run, whose method may have aimed the sketch."""
+        self._seed, self._sketch = 0, FactoredSketch(layout_of(self._runner.model, *folding), 0)
+        return self
 
     def _zeros(self, *shape: int) -> Tensor:
         double = any(p.dtype == torch.float64 for p in self._runner.parameters.values())

@@ -28,7 +28,11 @@ def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
     return parameters
 
 
-def layout_of(model: nn.Module, compression: float, rows: int, whole: Collection[str] = ()) -> Layout:
+def layout_of(
+    model: nn.Module, compression: float, rows: int, whole: Collection[str] = (), aimed: Layout | None = None
+) -> Layout:
+    if aimed:
+        return aimed
     parameters = trainable(model)
     convolutions = (module for module in model.modules() if isinstance(module, _ConvNd))
     grouped = {id(module._parameters.get("weight")): module.groups for module in convolutions}

@@ -16,7 +16,7 @@ _FEW_POSITIONS = 16
 
 
 @contextlib.contextmanager
-def _as_precise_as_matmul() -> Iterator[None]:
+def as_precise_as_matmul() -> Iterator[None]:
     """cuDNN uses TF32 by default, which would round a sum more coarsely than the norms that bound it."""
     convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
     before = convolutions.fp32_precision
@@ -79,7 +79,7 @@ class Windows(Product):
         image = geometry.padded(cleaned(wide(self._image), scale)).to(left.dtype)
         shape = (left.shape[1], image.shape[1] // geometry.groups, *geometry.kernel)
         zeros = [0] * len(geometry.kernel)
-        with _as_precise_as_matmul():
+        with as_precise_as_matmul():
             _, gradient, _ = torch.ops.aten.convolution_backward(
                 left, image, total.view(shape), None, geometry.stride, zeros, geometry.dilation, False, zeros,
                 geometry.groups, (False, True, False),

@@ -16,6 +16,7 @@ from fedsketch.federation.controllers import AdaptiveClipping, AutoCompression, 
 from fedsketch.federation.replica import Replica
 from fedsketch.federation.setup import Setup
 from fedsketch.methods import Method, WorkerMethod
+from fedsketch.methods.aimed import Aimed, Aimer
 from fedsketch.methods.base import Options, bind
 from fedsketch.methods.mask import whole_names
 from fedsketch.optim.schedules import SCHEDULES
@@ -40,6 +41,8 @@ def build(settings: Settings, plan: Plan, chosen: Chosen, text: str | None = Non
             f"sampled clients keep no state, and method {settings.method} needs their memory: use fresh, or "
             f"--clients-per-round {plan.clients}"
         )
+    if isinstance(chosen.method, Aimed) and settings.compression == "auto":
+        raise FedsketchError("method aimed needs a number for compression, and not auto")
     schedule, peak = SCHEDULES[settings.lr_schedule], settings.lr
     assert peak is not None
     upload_bits = max(settings.bits or 32, plan.mechanism.least_bits(units))
@@ -62,6 +65,7 @@ def build(settings: Settings, plan: Plan, chosen: Chosen, text: str | None = Non
         build_controllers=partial(_controllers, settings),
         table_bits=settings.table_bits,
         rotates_uploads=bool(settings.rotate_uploads),
+        aimer=Aimer(8 / (settings.bits or 32) / max(plan.rounds, 1)) if isinstance(chosen.method, Aimed) else None,
     )
 
 

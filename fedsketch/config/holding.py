@@ -30,7 +30,7 @@ def hash_rounds(settings: Settings) -> int:
 
 def _why_no_tables(settings: Settings, chosen: Chosen) -> str | None:
     if not chosen.method.is_linear_in_tables(settings.top_k):
-        return "a method that is linear in its tables: fresh or fedavg, without top-k"
+        return "a method that is linear in its tables: fresh, aimed or fedavg, without top-k"
     if type(chosen.optimizer) is not SGD:
         return "optimizer sgd, whose steps add up"
     return "tables of one size: give a compression" if settings.compression == "auto" else None
@@ -38,7 +38,7 @@ def _why_no_tables(settings: Settings, chosen: Chosen) -> str | None:
 
 def require_sound(settings: Settings, chosen: Chosen) -> None:
     if (settings.hash_rounds or 1) > 1 and not chosen.method.is_linear_in_tables(None):
-        raise FedsketchError(f"hash-rounds has no effect on method {settings.method}: it is for fresh, fedavg")
+        raise FedsketchError(f"hash-rounds has no effect on method {settings.method}: it is for fresh, aimed, fedavg")
     if settings.table_bits and (reason := _why_no_tables(settings, chosen)):
         raise FedsketchError(f"table-bits needs {reason}")
 

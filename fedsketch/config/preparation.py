@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fedsketch.clipping.batches import mapped, take
 from fedsketch.config import planning
+from fedsketch.config.aiming import with_aiming
 from fedsketch.config.builder import build
 from fedsketch.config.defaults import resolve, with_learning_rate
 from fedsketch.config.devices import pick_device
@@ -104,6 +105,8 @@ def prepare(settings: Settings, engine: str, task: Task | None = None, objects: 
         plan = stored[1]
     else:
         named = settings.model_copy(update={"clients": task.clients, "model": task.model or None, **absolute})
+        named = with_aiming(named, task)
+        chosen = choose(named, objects)
         settings = resolve(named, chosen, task)
         plan = planning.make_plan(settings, task)
         settings = with_learning_rate(settings, chosen, task, plan)

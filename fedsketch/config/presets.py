@@ -46,6 +46,7 @@ _PRETRAINED = Preset(24, 32, 100.0, step=0.26, drift=0.0563, client_rounds=24, m
 _PRETRAINED_CLASSIFIER = Preset(100, None, None, step=0.17, drift=0.06, most_gain=4, momentum=0, evaluations=5)
 _GENERIC = Preset(200, None, None, step=0.3, drift=0.06)
 _ON_FEATURES = Preset(200, None, None, step=0.25, drift=0.1, drift_power=0.75, most_gain=4)
+_OF_THE_TASK = ("rounds", "batch_size", "client_rounds", "momentum", "evaluations", "packed_from")
 _MOST_FEATURES = 256  # more inputs are likely to be pixels or an embedding
 # The norm of the loss's gradient in the outputs, for an example that the model gets wrong.
 _WRONG_CLASS, _WRONG_NUMBER = 1.5, 2.5
@@ -54,6 +55,17 @@ _ROWS_OF_PERSON = 2  # a person's gradient is the sum over their rows, and this 
 
 def preset_for(settings: Settings, task: Task) -> Preset:
     """It reads the model's shape and the public test set, and never a client's examples."""
+    preset = _for_model(settings, task)
+    if settings.method != "aimed":
+        return preset
+    # Whitened, every model takes the step of a pretrained one.
+    share = 1 - (preset.momentum if settings.momentum is None else settings.momentum)
+    kept = {name: getattr(preset, name) for name in _OF_THE_TASK}
+    step, unclipped_lr = share * _PRETRAINED.step, share * _PRETRAINED.unclipped_lr
+    return replace(_PRETRAINED, step=step, unclipped_lr=unclipped_lr, compression=None, **kept)
+
+
+def _for_model(settings: Settings, task: Task) -> Preset:
     name, model = task.recipe.name, settings.model or ""
     if "/" in model and not task.recipe.before:
         return _PRETRAINED_CLASSIFIER if isinstance(task.recipe.outputs, int) else _PRETRAINED

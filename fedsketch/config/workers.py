@@ -35,7 +35,7 @@ def local_training(
 def public_clipper(settings: Settings, replica: Replica, task: Task) -> Clipper:
     """The run's clipper, for the server to try on public examples."""
     bound, folding = replica.setup.plan.sketch_bound, replica.method.folding
-    return Clipper(replica.model, task.loss, bound, microbatch=settings.microbatch, **folding._asdict())
+    return Clipper(replica.model, task.loss, bound, microbatch=settings.microbatch)._with_folding(folding)
 
 
 def build_worker(settings: Settings, replica: Replica, task: Task, held: Sequence[int], operator: Operator) -> Worker:

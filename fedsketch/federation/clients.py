@@ -15,7 +15,8 @@ from fedsketch.errors import FedsketchError
 from fedsketch.federation import runs, wire
 from fedsketch.federation.accounts import Accounts, require_unpaid
 from fedsketch.federation.digests import DataDigests
-from fedsketch.federation.held import first_weights_are_public, replica_of
+from fedsketch.federation.held import replica_of
+from fedsketch.federation.replica import first_weights_are_public
 from fedsketch.federation.sessions import Sessions, digest_of_run
 from fedsketch.federation.setup import Setup
 from fedsketch.federation.wire import Kind, Message

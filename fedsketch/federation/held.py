@@ -15,11 +15,6 @@ from fedsketch.problem.task import Task
 from fedsketch.sketch.quantising import dequantise
 
 
-def first_weights_are_public(task: Task) -> bool:
-    """A built-in loader's follow from the seed, or are pretrained. A user's model may have learned from its data."""
-    return bool(task.recipe.name) and task.recipe.own_model in (None, task.build_model)
-
-
 def replica_of(setup: Setup, task: Task, device: torch.device, has_first: bool = True) -> Replica:
     """Unless it `has_first`, nothing that it does depends on the trainable weights that the task builds."""
     return Replica(setup, task, device) if setup.table_bits is None else HeldReplica(setup, task, device, has_first)
@@ -30,13 +25,21 @@ class HeldReplica(Replica):
 
     def __init__(self, setup: Setup, task: Task, device: torch.device, has_first: bool = True) -> None:
         super().__init__(setup, task, device)
-        assert setup.table_bits
         self.holding = Holding(self.method.options.hash_rounds, self.method.options.momentum)
-        blank = {"table": torch.zeros(self.method.cells, dtype=torch.float32, device=device)}
+        self._has_first = has_first
+        self.tables = self._no_tables()
+
+    def _after_aiming(self) -> None:
+        self.tables = self._no_tables()
+
+    def _no_tables(self) -> Tables:
+        setup = self.setup
+        assert setup.table_bits
+        blank = {"table": torch.zeros(self.method.cells, dtype=torch.float32, device=self.device)}
         blank |= {"decay": blank["table"].new_ones(1)} if setup.weight_decay else {}
         hashes = self.holding.current(max(setup.plan.rounds - 1, 0)) + 1
-        first = self.weights if has_first else torch.zeros_like(self.weights)
-        self.tables = Tables(first, blank, hashes, self._decoded, setup.table_bits)
+        first = self.weights if self._has_first else torch.zeros_like(self.weights)
+        return Tables(first, blank, hashes, self._decoded, setup.table_bits)
 
     def _decoded(self, table: Tensor, number: int) -> Tensor:
         return self.method.estimate({"table": table}, number * self.holding.rounds)
@@ -64,7 +67,7 @@ class HeldReplica(Replica):
 
     def for_a_start(self, has_first: bool = True) -> Tensors:
         """The fingerprint tells a node whether its own first weights are the run's."""
-        tensors = {name: x for name, x in super().export().items() if name.startswith(("progress", "stage."))}
+        tensors = {name: x for name, x in super().export().items() if name.startswith(("progress", "stage.", "aim."))}
         tables = self.tables.shortest(list(self.tables.rounded), has_first)
         return tensors | wire.prefixed("tables", tables) | {"fingerprint": self.fingerprint()}
 

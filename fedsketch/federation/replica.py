@@ -14,12 +14,19 @@ from fedsketch.federation.compressed import Compressed
 from fedsketch.federation.setup import Setup
 from fedsketch.kernels.reference import wide
 from fedsketch.methods import Method, WorkerMethod
+from fedsketch.methods.aimed import same_notes
 from fedsketch.methods.base import Tensors
 from fedsketch.privacy.mechanisms.base import Spec
+from fedsketch.problem.made_up import probe_of
 from fedsketch.problem.task import Task
 from fedsketch.sketch.quantising import dequantise, quantise
 
 _DRIFT = 1e-4  # of the weights' norm: far above the rounding that devices differ by
+
+
+def first_weights_are_public(task: Task) -> bool:
+    """A built-in loader's follow from the seed, or are pretrained. A user's model may have learned from its data."""
+    return bool(task.recipe.name) and task.recipe.own_model in (None, task.build_model)
 
 
 class Replica:
@@ -43,6 +50,30 @@ class Replica:
         self.results: dict[int, Tensors] = {}  # of the stages that have one, by their place in the plan
         self._methods: dict[float, Method] = {}
         self.method_at(self.compression)
+        self.aim_notes: Tensors = {}  # what the server has sent, or sends, for an aimed sketch
+        self._probe, self._first_is_public, self._is_new = probe_of(task), first_weights_are_public(task), True
+
+    def aim(self, notes: Tensors | None = None) -> None:
+        """Aims the sketch, if the method's is aimed: as the server's `notes` say, or on the server without any.
+
+        First weights that are not public are among the notes, so that a node's own have no say in its bases.
+        """
+        if not self.setup.aimer or (notes and same_notes(notes, self.aim_notes)):
+            return
+        if self.version or not self._is_new:
+            raise FedsketchError("the server changed the sketch's aim during the run")
+        first = {} if self._first_is_public else {"first": self.weights.to("cpu", copy=True)}
+        if notes is not None and (first or "first" in notes):
+            if "first" not in notes or notes["first"].shape != self.weights.shape:
+                raise FedsketchError("the aimed sketch needs the run's first weights, and the server has sent none")
+            first = {"first": notes["first"].cpu()}
+            self.weights.copy_(first["first"])
+        rest = None if notes is None else {name: x for name, x in notes.items() if name != "first"}
+        self.aim_notes = self.setup.aimer.aim(self.method, self.model, self._probe, rest) | first
+        self._after_aiming()
+
+    def _after_aiming(self) -> None:
+        """The method's cells may have changed."""
 
     def method_at(self, compression: float) -> Method:
         if compression not in self._methods:
@@ -152,11 +183,14 @@ class Replica:
     def export(self) -> Tensors:
         progress = torch.tensor([self.round, self.applied, self.compression], dtype=torch.float64)
         states = wire.prefixed("state", self.state) | wire.prefixed("optimizer", self.optimizer_state)
+        states |= wire.prefixed("aim", self.aim_notes)
         return {"weights": self.weights, "progress": progress, **states, **wire.numbered("stage", self.results)}
 
     def restore(self, tensors: Tensors) -> None:
         if tensors["weights"].shape != self.weights.shape:
             raise FedsketchError(f"this model has {len(self.weights)} parameters, and the run's has another number")
+        self.aim(wire.under("aim", tensors))
+        self._is_new = False
         self.weights.copy_(tensors["weights"])
         round, applied, self.compression = tensors["progress"].tolist()
         self.round, self.applied = int(round), int(applied)

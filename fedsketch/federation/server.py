@@ -10,7 +10,8 @@ import torch
 from fedsketch.errors import Abandoned, FedsketchError
 from fedsketch.federation import runs, sessions, wire
 from fedsketch.federation.catch_up import Broadcasts, ChangedTables
-from fedsketch.federation.held import HeldReplica, first_weights_are_public, replica_of
+from fedsketch.federation.held import HeldReplica, replica_of
+from fedsketch.federation.replica import first_weights_are_public
 from fedsketch.federation.round import Outcome, play_round, play_stage
 from fedsketch.federation.setup import Setup
 from fedsketch.federation.wire import Kind, Message
@@ -44,6 +45,7 @@ class Server:
     def __init__(self, setup: Setup, task: Task, device: torch.device) -> None:
         self.replica, self._files = replica_of(setup, task, device), task.files
         self._first_is_public = first_weights_are_public(task)
+        self.replica.aim()
         self.adopt(setup)
         self.controllers = setup.build_controllers(self.replica)
         self.run = runs.Run()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from fedsketch.methods import Method
+from fedsketch.methods.aimed import Aimer
 from fedsketch.optim import Optimizer
 from fedsketch.privacy.plan import Plan
 from fedsketch.problem.statistic import Statistic
@@ -38,6 +39,7 @@ class Setup:
     build_controllers: Callable[["Replica"], list["Controller"]]
     table_bits: int | None = None  # if the model is kept as its first weights plus a table for each hash
     rotates_uploads: bool = False  # before they are dithered
+    aimer: Aimer | None = None  # if the method's sketch is aimed
 
     def among(self, nodes: int | None, exposed_to: int | None = None) -> "Setup":
         """The same run on so many real nodes, each of which knows all its clients' shares of the noise."""

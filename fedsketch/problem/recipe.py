@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fedsketch.clipping.batches import Batch, LossFn
 from fedsketch.problem.description import Description
+from fedsketch.problem.probe import Probe
 from fedsketch.problem.statistic import Statistic
 
 
@@ -25,6 +26,7 @@ class Recipe:
     before: Sequence[Statistic] = ()
     after: Sequence[Statistic] = ()
     features: Features | None = None
+    probe: Probe | None = None  # public inputs like the task's. With them the aimed sketch is the default method
     defaults: Mapping[str, Any] = field(default_factory=dict)  # settings, for those that the user leaves out
     name: str = ""  # of the built-in task or loader that made the task, whose tuned defaults it then gets
     own_model: Callable[[], nn.Module] | None = None  # that loader's `build_model`, which a user may replace

@@ -32,7 +32,7 @@ class Gradients(Query):
         return self._clippers[folding]
 
     def _new_clipper(self, loss: LossFn, folding: Folding) -> Clipper | StrictClipper:
-        return Clipper(self._model, loss, self._plan.sketch_bound, microbatch=self._microbatch, **folding._asdict())
+        return Clipper(self._model, loss, self._plan.sketch_bound, microbatch=self._microbatch)._with_folding(folding)
 
     def _scaled(self, model: nn.Module, batch: Batch) -> Tensor:
         return self._loss(model, batch) * self._clip_scale

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fedsketch import kernels
 from fedsketch.kernels import RotatedHash
+from fedsketch.kernels.reference import wide
 from fedsketch.sketch.layout import Block, Layout
 
 
@@ -25,7 +26,7 @@ class Part:
         hashes: list[RotatedHash | None] = [None, None]
         for axis, (size, side) in enumerate(zip(block.shape[:2], block.folded, strict=False)):
             groups = block.groups if axis == 0 else 1
-            if side < size:
+            if side < size and not block.aim:
                 hashes[axis] = RotatedHash(size // groups, side // groups, 1, kernels.derive(key, axis))
         self.hashes = tuple(hashes)
 
@@ -38,6 +39,10 @@ class Part:
             return kernels.fold(x, hash, dim)
         dim %= x.dim()
         return kernels.fold(x.unflatten(dim, (groups, -1)), hash, dim + 1).flatten(dim, dim + 1)
+
+    def before_hash(self, x: Tensor, dim: int) -> Tensor:
+        """What a kernel that applies `hashes[0]` as it reads must be given, for `x` to be folded along axis 0."""
+        return x
 
     def sketch(self, gradients: Tensor) -> Tensor:
         """(examples, *shape) -> (examples, cells)"""
@@ -54,6 +59,42 @@ class Part:
         return x
 
 
+class AimedPart(Part):
+    """Each axis is folded by a dense basis that `key` draws from the block's aim (docs/aimed.md).
+
+    `unsketch` is the transpose of `sketch`, so the two together precondition a gradient, and do not estimate it.
+    """
+
+    def __init__(self, block: Block, key: int, start: int, scale: float = 1.0) -> None:
+        super().__init__(block, key, start, scale)
+        assert block.aim
+        self.bases = block.aim.bases(block.folded or (1,), key)
+
+    def fold(self, x: Tensor, axis: int, dim: int, groups: int = 1) -> Tensor:
+        if axis >= len(self.bases) or groups > 1:  # a grouped convolution's gradients are formed, and folded then
+            return x
+        return _times(x.detach(), self.bases[axis], dim)
+
+    def before_hash(self, x: Tensor, dim: int) -> Tensor:
+        return self.fold(x, 0, dim)
+
+    def sketch(self, gradients: Tensor) -> Tensor:
+        x = gradients if self.block.shape else gradients[:, None]
+        return self.fold(self.fold(x, 1, 2), 0, 1).reshape(len(gradients), self.block.cells)
+
+    def unsketch(self, table: Tensor) -> Tensor:
+        x = table[self.cells].view(self.block.folded or (1,))
+        first, *others = self.bases
+        x = _times(x, others[0].T, 1) if others else x
+        return (first.to(x) @ x.reshape(len(x), -1)).view(self.block.shape)
+
+
+def _times(x: Tensor, matrix: Tensor, dim: int) -> Tensor:
+    x = wide(x)
+    with torch.autocast(x.device.type, enabled=False):
+        return (x.movedim(dim, -1) @ matrix.to(x)).movedim(-1, dim).contiguous()
+
+
 class FactoredSketch:
     """A layout with the hashes that `seed` picks. Tables are flat: whole blocks, then row after row."""
 
@@ -63,8 +104,9 @@ class FactoredSketch:
         rows = [layout.whole_cells + row * layout.columns for row in range(layout.rows)]
         for number, block in enumerate(layout.blocks):
             starts = [0] if block.whole else rows
+            kind = AimedPart if block.aim else Part
             self.parts[block.name] = [
-                Part(block, kernels.derive(seed, number, row), start + block.start, len(starts) ** -0.5)
+                kind(block, kernels.derive(seed, number, row), start + block.start, len(starts) ** -0.5)
                 for row, start in enumerate(starts)
             ]
 

@@ -7,11 +7,12 @@ cells in proportion to the square root of its size.
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from fedsketch.errors import FedsketchError
+from fedsketch.sketch.aim import Aim
 
 # An example's squared norm varies by 68% from hash to hash at 8 x 8, so sides shrink further only if they must.
 _LEAST_SIDES = (8, 4, 2, 1)
@@ -23,6 +24,7 @@ class Folding(NamedTuple):
     compression: float = 1
     rows: int = 1
     whole: frozenset[str] = frozenset()
+    aimed: "Layout | None" = None  # the layout itself, if it is aimed: shapes alone do not give it
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Block:
     groups: int  # a grouped convolution's first axis folds within its groups
     start: int
     whole: bool = False
+    aim: Aim | None = None  # with one, bases take the place of the hashes
 
     @property
     def cells(self) -> int:
@@ -61,6 +64,10 @@ class Layout:
     @property
     def parameters(self) -> int:
         return sum(math.prod(block.shape) for block in self.blocks)
+
+    def made_up(self) -> "Layout":
+        """For checks. Bases that a server had a say in could hide a fault from them."""
+        return replace(self, blocks=tuple(replace(b, aim=b.aim.made_up()) if b.aim else b for b in self.blocks))
 
 
 def plan_layout(

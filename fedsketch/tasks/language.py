@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fedsketch.errors import FedsketchError
 from fedsketch.problem.recipe import Recipe
 from fedsketch.tasks import networks
+from fedsketch.tasks.generated import GeneratedText
 from fedsketch.tasks.passages import CONTEXT, passages
 from fedsketch.tasks.pretrained import causal, hub
 from fedsketch.tasks.request import Request
@@ -116,7 +117,7 @@ def choose(request: Request, encoding: str) -> Language:
         causal.require_tunable(request.settings)
         longest = longest and longest * _CHARACTERS_IN_A_TOKEN
         build = partial(causal.model, name, rank, request.settings.frozen_dtype)
-        recipe = replace(_RECIPE, export=partial(causal.export, name), reloads_frozen=True)
+        recipe = replace(_RECIPE, export=partial(causal.export, name), reloads_frozen=True, probe=GeneratedText())
         return Language(name, build, causal.tokeniser(name), 256, longest, recipe)
     name = request.model([*networks.FOR_CHARACTERS, hub.CHOICE])
     build = partial(networks.FOR_CHARACTERS[name], 128 if encoding == "ascii" else 256)

@@ -141,7 +141,7 @@ def test_a_client_with_no_examples_still_sends_its_noise():
     assert_deviation(tables_in(uploads), server.setup.plan.noise_multiplier * server.setup.plan.clip_norm)
 
 
-SERVER_NOISE_COVERS = {"fresh", "fetchsgd", "none", "true-topk"}
+SERVER_NOISE_COVERS = {"aimed", "fresh", "fetchsgd", "none", "true-topk"}
 
 
 def private_toy(method, task=None, **values):

@@ -11,6 +11,7 @@ from fedsketch.clipping.recorder import Recorder, as_multiplied, rule
 from fedsketch.clipping.windows import Windows
 from fedsketch.kernels.fused import Geometry
 from fedsketch.kernels.reference import wide
+from fedsketch.sketch.factored import AimedPart
 
 _TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
 _OPTIONS = {
@@ -50,8 +51,13 @@ def convolution(recorder: Recorder, func: Callable, input: Tensor, weight: Tenso
 
     def terms(gradient: Tensor, *inputs: Tensor) -> Terms:
         for part, a in zip(weights, inputs, strict=True):
-            factors = (a, None, part.fold(gradient, 1, 1, groups)) if transposed else (gradient, part.hashes[0], a)
-            yield part, Windows(*factors, geometry, size).simplest()
+            if groups > 1 and isinstance(part, AimedPart):  # a basis would mix the groups
+                left, image = (a, gradient) if transposed else (gradient, a)
+                yield from formed_terms([part], Windows(left, None, image, geometry, size).formed().values)
+            elif transposed:
+                yield part, Windows(a, None, part.fold(gradient, 1, 1, groups), geometry, size).simplest()
+            else:
+                yield part, Windows(part.before_hash(gradient, 1), part.hashes[0], a, geometry, size).simplest()
         if biases:
             sums = wide(gradient).sum(tuple(range(2, gradient.dim())))
             yield from formed_terms(biases, sums if len(sums) == size else sums.unflatten(0, (size, -1)).sum(1))

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from fedsketch.clipping.parts import Derived, Terms
 from fedsketch.clipping.recorder import Recorder, rule
-from fedsketch.clipping.terms import Lookup
+from fedsketch.clipping.terms import Lookup, Outer
 from fedsketch.errors import FedsketchError
+from fedsketch.sketch.factored import AimedPart
 
 
 def _refuse_mixing(max_norm: float | None, scale_grad_by_freq: bool) -> None:
@@ -34,7 +35,10 @@ def embedding(
         for part in parts:
             rows = part.fold(g, 1, -1)
             rows = rows if padding is None else rows.masked_fill((ids == padding)[..., None], 0)
-            yield part, Lookup(ids, rows, part.block.folded[0], part.hashes[0])
+            if isinstance(part, AimedPart):
+                yield part, Outer(part.bases[0][ids].to(rows), rows)
+            else:
+                yield part, Lookup(ids, rows, part.block.folded[0], part.hashes[0])
 
     if input.dim() == 1:
         axis = recorder.choose_axis(parts, [0] if len(input) == size else [])

@@ -25,7 +25,8 @@ def linear_terms(
     """`g` is by example, and `inputs` holds the layer's input as each of `weights` folds it."""
     for part, folded in zip(weights, inputs, strict=True):
         a = by_example(folded, len(g))
-        yield part, Outer(a, part.fold(g, 1, -1)) if transposed else Outer(g, a, part.hashes[0])
+        factors = (a, part.fold(g, 1, -1), None) if transposed else (part.before_hash(g, -1), a, part.hashes[0])
+        yield part, Outer(*factors)
     if biases:
         yield from formed_terms(biases, g[:, 0] if g.shape[1] == 1 else wide(g).sum(1))
 

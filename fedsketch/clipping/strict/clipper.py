@@ -35,6 +35,7 @@ from fedsketch.clipping.strict.vetting import Shape, vet
 from fedsketch.clipping.units import Gradients, UnitOrder
 from fedsketch.errors import FedsketchError
 from fedsketch.sketch.factored import FactoredSketch
+from fedsketch.sketch.layout import Layout
 
 Outcome = tuple[Tensor, Tensor]  # the clipped sum of a group of examples or units, and their norms
 
@@ -51,6 +52,7 @@ class StrictClipper:
         compression: float = 1,
         rows: int = 1,
         whole: Collection[str] = (),
+        aimed: Layout | None = None,
     ) -> None:
         def guarded_loss(model: nn.Module, batch: Batch) -> Tensor:
             with range_checks(self._passes.device):
@@ -59,7 +61,7 @@ class StrictClipper:
         self._passes: Passes = Passes(model, guarded_loss)
         self._trial, self._width = Passes(model, loss_fn), width
         self._bounds = Bounds(max_norm, list(self._passes.parameters))
-        self._seed, self._sketch = 0, FactoredSketch(layout_of(model, compression, rows, whole), 0)
+        self._seed, self._sketch = 0, FactoredSketch(layout_of(model, compression, rows, whole, aimed), 0)
         self._shapes: dict[Hashable, Shape] = {}
         self._has_failed = False
 
@@ -69,7 +71,8 @@ class StrictClipper:
         key = form_of(like), self._trial.model.training, torch.is_autocast_enabled(self._trial.device.type)
         if key not in self._shapes:
             try:
-                self._shapes[key] = vet(self._trial, like, FactoredSketch(self._sketch.layout, 0), self._width)
+                sketch = FactoredSketch(self._sketch.layout.made_up(), 0)
+                self._shapes[key] = vet(self._trial, like, sketch, self._width)
             except Exception as error:
                 if may_refuse and isinstance(error, FedsketchError):
                     raise

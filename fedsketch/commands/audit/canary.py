@@ -48,6 +48,9 @@ class Canary:
         compression = 32 if settings.compression == "auto" else float(settings.compression or 1)
         self.side = max(_LEAST_SIDE, math.ceil(math.sqrt(_CELLS * compression * (settings.rows or 1))))
         self._settings, self._aims = settings, dict[tuple[int, float], Aim]()
+        # Until the first round, a gradient in every direction: an aimed sketch takes its bases from that.
+        none = torch.zeros(0)
+        self.aim = Aim(none, none, none, torch.eye(self.side + 1, self.side))
 
     def task(self, train_size: int, clients: int, holders: Collection[int] = ()) -> Task:
         """The `holders` have the canary, and there is no other unit: the declared size only sets the rate."""
@@ -58,7 +61,7 @@ class Canary:
 
         def loss(model: nn.Module, batch: Batch) -> Tensor:
             assert isinstance(batch, tuple)
-            return (model(batch[0]) * self.aim.outputs).sum((1, 2))
+            return (model(batch[0]) * self.aim.outputs.to(batch[0].device)).sum((1, 2))
 
         return Task(
             build_model=lambda: nn.Linear(self.side, self.side),

@@ -48,10 +48,10 @@ def _of_clients(job: Job, data: Batch, order: Tensor) -> tuple[list[Tensor], Ten
 
 
 def sketch_error(job: Job) -> dict[str, float | None] | None:
-    """None without noise, or where the noise is added to the gradient and not to a sketch."""
+    """None without noise, or where the noise is added to the gradient and not to a sketch, or the sketch is aimed."""
     replica, task = job.server.replica, job.task
     setup, plan, layout = replica.setup, replica.setup.plan, replica.method.layout
-    if plan.noise is None or plan.clip_norm is None or not replica.method.folds or not setup.units:
+    if plan.noise is None or plan.clip_norm is None or not replica.method.folds or not setup.units or setup.aimer:
         return None
     units = setup.units * plan.local_steps
     noise = (plan.mechanism.total_multiplier(setup.members, setup.members) * plan.clip_norm) ** 2 * layout.parameters
