@@ -156,7 +156,7 @@ def text_task(request):
         score=language.score,
         client_data=lambda client: (tokens[client, :, :-1], tokens[client, :, 1:]),
         test_data=None,
-        recipe=Recipe(probe=GeneratedText(), outputs=("loss",)),
+        recipe=Recipe(name="text", probe=GeneratedText(), outputs=("loss",)),
     )
 
 
