@@ -21,7 +21,7 @@ def text_task(*_, **__):
         score=language.score,
         client_data=lambda _: windows,
         test_data=windows,
-        recipe=Recipe(),
+        recipe=Recipe(name="text"),
     )
 
 
