@@ -8,12 +8,17 @@ from fedsketch.problem.task import Task
 from fedsketch.settings import Settings
 
 _LEAST_COMPRESSION = 1000  # below this a random fold loses little, and dense bases cost time
-_OF_FRESH = ("top_k", "error_feedback", "unsketched", "unsketched_below", "lora_rank")
+_OF_FRESH = ("top_k", "error_feedback", "unsketched", "unsketched_below", "lora_rank", "lr", "clip_norm")
 _MESSAGE, _SMALL_MODEL, _USUAL = 32_768, 4096, 10.0  # bytes by default, bytes not worth compressing, and a compression
 
 
 def _is_the_default(settings: Settings, task: Task) -> bool:
-    """Adapters start at zero, where half of them have no gradient to be aimed by."""
+    """Adapters start at zero, where half of them have no gradient to be aimed by.
+
+    A learning rate or a clip norm that is given without a method was chosen for `fresh`, whose tables are not whitened.
+    """
+    if task.recipe.own_model not in (None, task.build_model):  # the probe was made for another model
+        return False
     if "method" in settings.model_fields_set or not task.recipe.probe or task.recipe.before:
         return False
     if settings.compression == "auto" or (settings.rows or 1) > 1:

@@ -4,6 +4,7 @@ The bases come from the first model and a probe's public inputs. They are drawn 
 rest on them, since each unit's table is clipped by its own norm.
 """
 
+import logging
 import math
 from dataclasses import replace
 from types import MappingProxyType
@@ -14,10 +15,13 @@ from torch import Tensor, nn
 
 from fedsketch.clipping import moments
 from fedsketch.clipping.batches import mapped
+from fedsketch.clipping.isolation import restored
 from fedsketch.clipping.model import trainable
 from fedsketch.errors import FedsketchError
 from fedsketch.kernels import derive
 from fedsketch.methods.base import Method, Tensors
+from fedsketch.privacy.draws import secret_draws
+from fedsketch.privacy.randomness import Source
 from fedsketch.problem.probe import Probe
 from fedsketch.sketch.factored import AimedPart, FactoredSketch
 from fedsketch.sketch.layout import Folding, Layout
@@ -77,17 +81,22 @@ def _aiming(method: Aimed, model: nn.Module, probe: Probe, notes: Tensors | None
     seed, shapes = derive(method.options.seed, 2**32), {name: p.shape for name, p in trainable(model).items()}
     cells = int(method.parameters / method.options.compression)
     if notes is None:
-        drawn = probe.draw(model, seed)
+        with secret_draws(Source(), device):  # it may read a data set, which must leave the generators as they were
+            drawn = probe.draw(model, seed)
     else:
         drawn = {name.removeprefix(_PROBE): x.cpu() for name, x in notes.items() if name.startswith(_PROBE)}
         sides = _read_sides(notes.get("sides", torch.zeros(0)), shapes, cells)
     examples = mapped(probe.examples(model, drawn, seed), lambda x: x.to(device))
     try:
-        aims = moments.measure(model, probe.loss, examples, _DIRECTIONS, seed)
+        # A model may draw even in eval mode, and the generators' own state may depend on how many rows were read.
+        with secret_draws(Source(f"aim {seed}"), device), restored(model):
+            aims = moments.measure(model, probe.loss, examples, _DIRECTIONS, seed)
     except (RuntimeError, LookupError, TypeError) as error:
-        raise FedsketchError(
-            f"method aimed cannot run the model on its generated or made-up examples, so use fresh: {error}"
-        ) from error
+        words = "method aimed cannot run the model on its generated or made-up examples, so use fresh"
+        if notes is None:
+            raise FedsketchError(f"{words}: {error}") from error
+        logging.getLogger(__name__).error("%s: %s", words, error)  # it may say how much memory the node's rows take
+        raise FedsketchError(words) from None
     if notes is None:
         sent = sum(x.nbytes for x in drawn.values()) + 4 * (len(shapes) + _CHECKS) + _HEADERS
         sides = best_sides(shapes, aims, cells - min(math.ceil(sent * price), int(cells * _MOST_FOR_NOTES)))

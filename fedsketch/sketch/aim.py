@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fedsketch import kernels
-from fedsketch.sketch.spectrum import Spectrum
+from fedsketch.sketch.spectrum import MadeUpSpectrum, Spectrum
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +20,7 @@ class Aim:
     def made_up(self) -> "Aim":
         """One of the same shapes that favours no direction, and that the run's inputs have no say in."""
         empty = torch.zeros(0, dtype=torch.float64)
-        return Aim(tuple(Spectrum(x.vectors[:, :0], empty, 1.0) for x in self.spectra), 1.0)
+        return Aim(tuple(MadeUpSpectrum(x.vectors[:, :0], empty, 1.0) for x in self.spectra), 1.0)
 
     def bases(self, sides: tuple[int, ...], key: int) -> list[Tensor]:
         """One for each spectrum. Along them, a cell has variance 1. The parts of a round all ask for the same ones."""

@@ -67,3 +67,11 @@ class Spectrum:
         whiten = inverse_root(moment, _DAMPING)
         inside = (gains[:-1] - gains[-1])[:, None] * along @ whiten
         return (vectors @ inside.float()).addmm_(start, (gains[-1] * whiten).float())
+
+
+class MadeUpSpectrum(Spectrum):
+    """For checks. Its bases are dense, since a product with a diagonal one is the same in any order of adding."""
+
+    def basis(self, side: int, key: int) -> Tensor:
+        size = len(self.vectors)
+        return seeded(key, size, side).div_(size**0.5).to(self.vectors.device)

@@ -274,3 +274,24 @@ def test_first_weights_that_may_be_private_have_no_say_in_a_nodes_bases():
 def test_automatic_compression_is_refused():
     with pytest.raises(FedsketchError, match="needs a number"):
         federation_on(toy_task(), method="aimed", compression="auto")
+
+
+def test_the_bases_that_a_strict_node_vets_are_dense():
+    """A product with a diagonal one is the same in any order of adding, which would hide that a place matters."""
+    empty = Spectrum(torch.zeros(8, 0), torch.zeros(0, dtype=torch.float64), 1.0)
+    assert Aim((empty,), 1.0).made_up().bases((8,), 0)[0].count_nonzero() == 64
+
+
+class Drawing(nn.Linear):
+    def forward(self, x):
+        return super().forward(x + torch.randn_like(x)).tanh()
+
+
+def test_the_bases_of_a_model_that_draws_do_not_depend_on_how_many_rows_were_read():
+    def start(rows):
+        torch.manual_seed(0)
+        data = lambda _: (torch.randn(rows, 12), torch.zeros(rows, dtype=torch.long))  # noqa: E731
+        task = dataclasses.replace(toy_task(), build_model=lambda: Drawing(12, 3), client_data=data, test_data=None)
+        return {name: x.tolist() for name, x in prepare(parse(RUN), "local", task).server.replica.export().items()}
+
+    assert start(10) == start(11) and any("check" in name for name in start(10))
