@@ -5,7 +5,7 @@ import dataclasses
 from torch import nn
 
 import fedsketch
-from fedsketch.federation.held import first_weights_are_public
+from fedsketch.federation.replica import first_weights_are_public
 
 
 def test_a_users_model_on_a_built_in_task_is_not_public():
