@@ -15,7 +15,8 @@ import fedsketch
 from experiments import tables
 from fedsketch.cli import main
 from fedsketch.tasks.tables import additive
-from fedsketch.tasks.tables.additive import Additive, grid
+from fedsketch.tasks.tables.additive import Additive, grid, slots
+from fedsketch.tasks.tables.additive.distributions import Distribution
 
 STAGES = [*additive.stages(), *additive.final_stages()]
 NASTY = torch.tensor([torch.nan, torch.inf, -torch.inf, 3e38, -3e38, 1e-45, 0.0, -0.0, 1.0, 50.0])
@@ -241,3 +242,15 @@ def test_the_experiment_scores_a_folders_job_beside_pooled_models(tmp_path):
     (tmp_path / "job.toml").write_text('label = "y"\nignore = "person,day"\ncategorical = "code"\nepsilon = 30\n')
     (row,) = tables.main([str(tmp_path), "--runs=1"]).itertuples()
     assert 0.1 < row.score < 0.7 and 0.1 < row.trees < 0.7 and row.linear < row.trees
+
+
+@pytest.mark.parametrize(("values", "counts", "mean"), [([1, 8e6], [300, 110], 1), ([1, 3, 4e3], [600, 600, 110], 2)])
+def test_a_bin_that_noise_has_made_up_does_not_count_among_a_units_rows(values, counts, mean):
+    lows = np.array(values, dtype=float)
+    assert slots._rows(Distribution(lows, lows + 0.5, np.array(counts, dtype=float)), 26) == (mean, values[-2])
+
+
+def test_such_a_bin_does_not_set_the_labels_scale_and_a_real_tail_does():
+    lows = np.append(np.arange(100.0), 1e4)
+    scales = [slots._label(Distribution(lows, lows + 1, np.append(np.full(100, 5.0), n)), 8)[1] for n in (30, 100)]
+    assert scales[0] == pytest.approx(29, abs=1) and scales[1] > 3000

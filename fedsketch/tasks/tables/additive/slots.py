@@ -14,6 +14,8 @@ from fedsketch.tasks.tables.additive.model import QUANTILES
 _RAMP_POWER = 0.25  # a column's ramps shrink by this power of their number, or its curve would outweigh all categories
 _SIGNAL_PER_RAMP = 4  # units, in deviations of the noise, that a first ramp needs. Each further one needs more
 _RADIUS = 1.1  # times a row's mean norm, so that the second moment clips few rows by much
+# A stray bin has fewer units than so many deviations, and lies so many times the other bins' range away from them.
+_STRAY_COUNT, _STRAY_DISTANCE = 6, 8
 
 
 class _Slot(NamedTuple):
@@ -47,10 +49,20 @@ def _slots_of(index: int, column: Column, units: float, most_ramps: int) -> list
     return slots
 
 
-def _label(label: Distribution) -> tuple[float, float]:
+def _without_strays(numbers: Distribution, deviation: float, least_width: float = 0) -> Distribution:
+    """Now and then noise makes up a bin far from all others, which would decide any mean or spread."""
+    share = min(_STRAY_COUNT * deviation / numbers.total, 0.4)
+    low, high = numbers.quantiles(np.array([share, 1 - share]))
+    reach = _STRAY_DISTANCE * max(high - low, least_width) or np.inf
+    kept = (low - reach <= numbers.highs) & (numbers.lows <= high + reach)
+    return Distribution(numbers.lows[kept], numbers.highs[kept], numbers.counts[kept])
+
+
+def _label(label: Distribution, deviation: float) -> tuple[float, float]:
     """The mean and the standard deviation, with the farthest values drawn in."""
     if not label.total:
         return 0.0, 1.0
+    label = _without_strays(label, deviation)
     values = label.values.clip(*label.quantiles(np.array([0.002, 0.998])))
     mean = np.average(values, weights=label.counts)
     spread = np.average((values - mean) ** 2, weights=label.counts) ** 0.5
@@ -59,6 +71,7 @@ def _label(label: Distribution) -> tuple[float, float]:
 
 def _rows(rows: Distribution, deviation: float) -> tuple[float, float]:
     """The mean number of rows in a unit, and a number that the units of nearly all rows stay within."""
+    rows = _without_strays(rows, deviation, 1) if rows.total else rows
     values = np.floor(rows.values).clip(1)
     if rows.counts[values > 1].sum() < 4 * deviation:  # noise alone makes that many units of several rows
         return 1.0, 1.0
@@ -77,7 +90,7 @@ def dealt(histograms: list[Column], pool: int, units: float) -> Tensors:
     levels = np.linspace(0, 1, QUANTILES)
     numbers = {
         **{name: [getattr(slot, name) for slot in slots] for name in ("low", "high", "mean", "scale")},
-        **dict(zip(("label_mean", "label_scale"), _label(label.numbers), strict=True)),
+        **dict(zip(("label_mean", "label_scale"), _label(label.numbers, label.deviation), strict=True)),
         **dict(zip(("mean_rows", "most_rows"), _rows(rows.numbers, rows.deviation), strict=True)),
         "radius": _RADIUS * sum(slot.variance * slot.scale**2 for slot in slots) ** 0.5,
         "kind_shares": [column.kind_shares(units) for column in columns],
