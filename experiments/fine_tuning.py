@@ -9,7 +9,7 @@ import dataclasses
 import json
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,8 @@ SERIES: dict[str, dict[str, Settings]] = {
     "fresh": {f"{x}x": {"method": "fresh", "compression": x} for x in (100, 10_000, 100_000)},
     "lora": _LORA,
     "lora-adam": {name: x | {"optimizer": "adam"} for name, x in _LORA.items()},
-    "lora-frozen-factor": {name: x | {"frozen_factor": True} for name, x in _LORA.items()},
+    "lora-frozen-factor": {name: x | {"trained": "one factor"} for name, x in _LORA.items()},
+    "head": {"4 bits": _ADAPTERS | {"trained": "head"}},
     "dp-sgd": {"float32": {"method": "none"}},
     "dp-adam": {"float32": {"method": "none", "optimizer": "adam"}},
 }
@@ -54,16 +55,25 @@ def _split(task: Task) -> tuple[Task, Task]:
     return dataclasses.replace(tested, test_data=(tokens[rows], targets[rows])), tested
 
 
-def _with_frozen_factor(task: Task) -> Task:
+def _one_factor(model: nn.Module) -> nn.Module:
     """FFA-LoRA (Sun et al. 2024): each adapter's random factor stays as it is."""
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(parameter.requires_grad and "lora_A" not in name)
+    return model
 
-    def build() -> nn.Module:
-        model = task.build_model()
-        for name, parameter in model.named_parameters():
-            parameter.requires_grad_(parameter.requires_grad and "lora_A" not in name)
-        return model
 
-    return dataclasses.replace(task, build_model=build)
+def _head_alone(model: Any) -> nn.Module:
+    """Only the output layer is trained, on a copy of its weight if the embedding shares that."""
+    head = model.requires_grad_(False).get_output_embeddings()
+    head.weight = nn.Parameter(head.weight.clone())
+    return model
+
+
+_TRAINED: dict[str, Callable[[nn.Module], nn.Module]] = {
+    "all": lambda model: model,
+    "one factor": _one_factor,
+    "head": _head_alone,
+}
 
 
 class Runs:
@@ -85,10 +95,10 @@ class Runs:
         return self._done[key]
 
     def _prepare(self, settings: Settings) -> tuple[Job, Task]:
-        is_frozen, values = settings.pop("frozen_factor", False), self._local | settings
+        freeze, values = _TRAINED[settings.pop("trained", "all")], self._local | settings
         named = {name: values[name] for name in ("model", "lora_rank", "data_dir", "clients") if values.get(name)}
         task = load_task("shakespeare", **named)
-        validated, tested = _split(_with_frozen_factor(task) if is_frozen else task)
+        validated, tested = _split(dataclasses.replace(task, build_model=lambda: freeze(task.build_model())))
         return prepare(parse({"task": "shakespeare", **values}), "local", validated), tested
 
     def _train(self, settings: Settings) -> Row:
