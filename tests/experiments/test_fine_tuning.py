@@ -33,9 +33,15 @@ def test_validation_windows_are_not_trained_on():
 
 
 def test_a_frozen_factor_does_not_train():
-    build = lambda: nn.ModuleDict({"lora_A": nn.Linear(2, 1, False), "lora_B": nn.Linear(1, 2, False)})  # noqa: E731
-    model = fine_tuning._with_frozen_factor(dataclasses.replace(text_task(), build_model=build)).build_model()
-    assert [p.requires_grad for p in model.parameters()] == [False, True]
+    model = nn.ModuleDict({"lora_A": nn.Linear(2, 1, False), "lora_B": nn.Linear(1, 2, False)})
+    assert [p.requires_grad for p in fine_tuning._one_factor(model).parameters()] == [False, True]
+
+
+def test_a_head_alone_leaves_the_embedding_that_it_was_tied_to():
+    model = nn.Sequential(nn.Embedding(3, 2), nn.Linear(2, 3, False))
+    model[1].weight, model.get_output_embeddings = model[0].weight, lambda: model[1]
+    embedding, head = fine_tuning._head_alone(model).parameters()
+    assert (embedding.requires_grad, head.requires_grad) == (False, True) and torch.equal(embedding, head)
 
 
 def test_it_resumes_without_running_anything_twice(tmp_path, monkeypatch):
