@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,14 +18,19 @@ _FEW_POSITIONS = 16
 
 @contextlib.contextmanager
 def as_precise_as_matmul() -> Iterator[None]:
-    """cuDNN uses TF32 by default, which would round a sum more coarsely than the norms that bound it."""
-    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    before = convolutions.fp32_precision
-    convolutions.fp32_precision = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
-    try:
+    """cuDNN uses TF32 by default, which would round a sum more coarsely than the norms that bound it.
+
+    A level of torch's setting that inherits reads as its parent does, so writing that back would pin it. Going down
+    from the top, a level is written only if it has not followed its parent, and so has a value of its own.
+    """
+    backends: Any = torch.backends
+    with contextlib.ExitStack() as undo:
+        if backends.cudnn.conv.fp32_precision == "tf32" != backends.cuda.matmul.fp32_precision:
+            for level in (backends, backends.cudnn, backends.cudnn.conv):
+                if level.fp32_precision != "ieee":
+                    undo.callback(setattr, level, "fp32_precision", level.fp32_precision)
+                    level.fp32_precision = "ieee"
         yield
-    finally:
-        convolutions.fp32_precision = before
 
 
 class Windows(Product):

@@ -1,10 +1,11 @@
 """A copy of the model that follows the broadcasts. The server and every client run the same one."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedsketch import kernels
 from fedsketch.clipping.model import refuse_mixing_modules, trainable
@@ -29,6 +30,21 @@ def first_weights_are_public(task: Task) -> bool:
     return bool(task.recipe.name) and task.recipe.own_model in (None, task.build_model)
 
 
+def _stay() -> None:
+    """Stands in for a recurrent layer's `flatten_parameters`."""
+
+
+def _keep_weights_in_place(model: nn.Module) -> None:
+    """On CUDA a recurrent layer moves its weights to a buffer of its own, where no update would reach them.
+
+    It does so when the model asks, and after every `functional_call`. Without that buffer cuDNN copies the weights.
+    """
+    for layer in model.modules():
+        if isinstance(layer, nn.RNNBase):
+            layer.flatten_parameters = _stay  # type: ignore[method-assign]
+            warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
+
+
 class Replica:
     def __init__(self, setup: Setup, task: Task, device: torch.device) -> None:
         self.setup, self.device = setup, device
@@ -37,6 +53,7 @@ class Replica:
             torch.default_generator.manual_seed(setup.seed)
             self.model = task.build_model().to(device).train()
         refuse_mixing_modules(self.model)
+        _keep_weights_in_place(self.model)
         self.parameters = trainable(self.model)
         self.weights = torch.nn.utils.parameters_to_vector(self.parameters.values()).detach()
         torch.nn.utils.vector_to_parameters(self.weights, self.parameters.values())  # now views of `weights`
