@@ -5,6 +5,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,6 +16,20 @@ from fedsketch.settings import Settings, choices, flag_name, is_switch, parse, r
 _TRUSTS = ("nobody", "secure-sum", "server")
 _WITH_SETTINGS = ("run", "describe", "serve", "plan", "audit")
 _OF_EVALUATE = ("task", "test_data", "data_dir", "encoding", "device")
+# The headings of --help. Each begins at this field of `Settings`, and has those that follow it.
+_TOPICS = {
+    "task": "task and model",
+    "data_dir": "your own files",
+    "examples": "clients and partitions",
+    "method": "compression",
+    "privacy": "privacy",
+    "rounds": "rounds and batches",
+    "clients_per_round": "cohorts and local steps",
+    "optimizer": "optimizer and seed",
+    "engine": "running and results",
+    "quorum": "faults and resuming",
+}
+NewCommand = Callable[[str, str], argparse.ArgumentParser]  # takes a name, and what the command does
 
 
 class Parser(argparse.ArgumentParser):
@@ -23,15 +38,20 @@ class Parser(argparse.ArgumentParser):
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", metavar="FILE", help="a TOML file of these settings; flags override it")
+    """Call this last: the usage line lists what the parser has so far, and one word for all the settings."""
+    parser.usage = f"{parser.format_usage().removeprefix('usage: ').rstrip()} [--config FILE] [SETTINGS]"
+    parser.epilog = "A default that is not shown follows from the task and the other settings: see docs/settings.md."
+    parser.add_argument("--config", metavar="FILE", help="a TOML file of the settings below; flags override it")
     for name, field in Settings.model_fields.items():
+        if name in _TOPICS:
+            topic = parser.add_argument_group(_TOPICS[name])
         flag, text = f"--{flag_name(name)}", str(field.description)
         if is_switch(name):
-            parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
+            topic.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
         else:
             metavar = "|".join(choices(name)) or None
             text += "" if field.default is None else f" (default: {field.default})"
-            parser.add_argument(flag, dest=name, metavar=metavar, help=text)
+            topic.add_argument(flag, dest=name, metavar=metavar, help=text)
 
 
 def _flags(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> dict[str, Any]:
@@ -76,18 +96,19 @@ def _within(kind: type, low: float, high: float) -> Callable[[str], float]:
     return number
 
 
-def _add_deployment(command: Callable[[str, str], argparse.ArgumentParser]) -> None:
+def _add_deployment(command: NewCommand) -> None:
     roles = command("init", "make the keys and files of a site or a server").add_subparsers(dest="role", required=True)
     site = roles.add_parser("site", help="its keys, its ledger, site.toml and its public card", allow_abbrev=False)
     site.add_argument("folder", type=Path, metavar="FOLDER", help="a new folder, whose name becomes the site's")
-    site.add_argument("--epsilon", type=float, required=True, help="the ledger's limit, over all runs")
-    site.add_argument("--delta", type=float, help="the limit's delta (default: 1e-05)")
-    site.add_argument("--data-dir", type=Path, help="the file or folder that holds the site's data")
-    site.add_argument("--person-column", help="the column that says whose each row is")
-    site.add_argument("--unit", choices=choices("unit"), help="what the limit protects (default: example, or person)")
-    site.add_argument("--trust", choices=_TRUSTS, help="whose noise counts beside the site's (default: secure-sum)")
-    site.add_argument("--encoding", help=Settings.model_fields["encoding"].description)
-    site.add_argument("--schema", type=Path, help="for pictures, and models with a schema: the one that is accepted")
+    limit, data = site.add_argument_group("privacy limit"), site.add_argument_group("the site's data")
+    limit.add_argument("--epsilon", type=float, required=True, help="the ledger's limit, over all runs")
+    limit.add_argument("--delta", type=float, help="the limit's delta (default: 1e-05)")
+    limit.add_argument("--unit", choices=choices("unit"), help="what the limit protects (default: example, or person)")
+    limit.add_argument("--trust", choices=_TRUSTS, help="whose noise counts beside the site's (default: secure-sum)")
+    data.add_argument("--data-dir", type=Path, help="the file or folder that holds the site's data")
+    data.add_argument("--person-column", help="the column that says whose each row is")
+    data.add_argument("--encoding", help=Settings.model_fields["encoding"].description)
+    data.add_argument("--schema", type=Path, help="for pictures, and models with a schema: the one that is accepted")
     server = roles.add_parser("server", help="its keys, and the roster of its sites", allow_abbrev=False)
     server.add_argument("folder", type=Path, metavar="FOLDER", help="a new folder, whose name becomes the server's")
     server.add_argument("cards", type=Path, nargs="+", metavar="CARD", help="each site's public card")
@@ -113,21 +134,15 @@ def _add_deployment(command: Callable[[str, str], argparse.ArgumentParser]) -> N
     roster.add_argument("--address", metavar="HOST:PORT", help="the server's new address")
 
     rekey = command("rekey", "replace the keys of a site or a server")
-    rekey.add_argument("folder", type=Path, metavar="FOLDER")
+    rekey.add_argument("folder", type=Path, metavar="FOLDER", help="the site's or the server's")
 
 
-def _parser() -> Parser:
-    parser = Parser(prog="fedsketch", description="Private federated training in few bytes.", allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=f"fedsketch {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
-
-    def command(name: str, text: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=text, description=text, allow_abbrev=False)
-
-    add_settings(command("run", "train a model"))
-
+def _add_training(command: NewCommand) -> None:
+    add_settings(command("run", "train a model, with simulated clients or on your own files"))
     add_settings(command("describe", "chart the columns of the clients' tables, from private histograms"))
 
+
+def _add_checks(command: NewCommand) -> None:
     plan = command("plan", "show a run's noise, epsilons, bytes and sketch error, without training")
     plan.add_argument("--json", action="store_true", help="print them as JSON")
     add_settings(plan)
@@ -142,7 +157,7 @@ def _parser() -> Parser:
     add_settings(audit)
 
     ledger = command("ledger", "show a client's ledger, or with --epsilon make a new one")
-    ledger.add_argument("file", type=Path, metavar="FILE")
+    ledger.add_argument("file", type=Path, metavar="FILE", help="the ledger, which adds up the epsilon of all runs")
     ledger.add_argument("--epsilon", type=float, help="the limit, over all runs")
     ledger.add_argument("--delta", type=float, help="the limit's delta (default: 1e-05)")
     ledger.add_argument("--unit", choices=choices("unit"), help="what the limit protects (default: example)")
@@ -152,8 +167,8 @@ def _parser() -> Parser:
         help="whose noise counts beside the client's own (default: nobody)",
     )
 
-    _add_deployment(command)
 
+def _add_results(command: NewCommand) -> None:
     predict = command("predict", "use a finished run's model on a table or on pictures")
     predict.add_argument("run", type=Path, metavar="RUN", help="the run's folder")
     predict.add_argument("data", type=Path, metavar="INPUT", help="a table, a picture, or a folder of pictures")
@@ -177,6 +192,29 @@ def _parser() -> Parser:
     compare.add_argument("--csv", action="store_true", help="print the table as CSV, with every setting that differs")
     compare.add_argument("--plot", type=Path, metavar="FILE", help="draw quality against bytes, as .png, .pdf or .svg")
     compare.add_argument("--metric", metavar="NAME", help="what to plot (default: perplexity or accuracy, if any)")
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        prog="fedsketch",
+        usage="fedsketch [-h] [--version] COMMAND ...",
+        epilog="fedsketch COMMAND --help lists a command's flags.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"fedsketch {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, prog="fedsketch", help=argparse.SUPPRESS)
+    listing: dict[str, str] = {}  # argparse has no groups of commands
+
+    def command(topic: str, name: str, text: str) -> argparse.ArgumentParser:
+        listing[topic] = listing.get(topic, f"{topic}:") + f"\n  {name:<10}{text}"
+        return commands.add_parser(name, description=text, allow_abbrev=False)
+
+    _add_training(partial(command, "train"))
+    _add_checks(partial(command, "check and account"))
+    _add_results(partial(command, "use the results"))
+    _add_deployment(partial(command, "train between organisations"))
+    parser.description = "\n\n".join(["Private federated training in few bytes.", *listing.values()])
     return parser
 
 

@@ -77,10 +77,10 @@ class Settings(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     task: str = Field("digits", description="a built-in task, csv, images, text, or package.module:function")
-    model: str | None = Field(None, description="the network; the task's first by default")
+    model: str | None = Field(None, description="one of the task's networks, or a Hugging Face name or folder")
     lora_rank: int | None = Field(None, ge=1, description="for a pretrained model: train adapters of this rank")
     tune: Literal["head", "lora", "full"] | None = Field(None, description="for a pretrained model: what is trained")
-    frozen_dtype: Literal["float32", "bfloat16"] | None = Field(None, description="the type of its frozen weights")
+    frozen_dtype: Literal["float32", "bfloat16"] | None = Field(None, description="the type of the frozen weights")
     context: int | None = Field(None, ge=4, le=2**17, description="for a text column: the most tokens of a text")
     data_dir: Path | None = Field(None, description="the folder or file that holds the task's data")
     test_data: Path | None = Field(None, description="for your own files: the server's test set, which is public")
@@ -99,10 +99,10 @@ class Settings(pydantic.BaseModel):
         None, description="for text: examples are cut from each paragraph, or counted from a text's start"
     )
     examples: int | None = Field(None, ge=1, description="the declared number of training examples, over all clients")
-    clients: int | None = Field(None, ge=1, le=10**8, description="how many clients; 8 unless the data says")
+    clients: int | None = Field(None, ge=1, le=10**8, description="how many clients; 8 unless the data decides")
     partition: str = Field("iid", description="iid, dirichlet, classes, or package.module:function")
-    dirichlet_alpha: float = Field(0.5, gt=0, description="for dirichlet: smaller is more uneven")
-    classes_per_client: int = Field(2, ge=1, description="for classes: how many each client holds")
+    dirichlet_alpha: float = Field(0.5, gt=0, description="for partition dirichlet: smaller is more uneven")
+    classes_per_client: int = Field(2, ge=1, description="for partition classes: the classes of each client")
     redraw_partition: bool = Field(False, description="share the data out anew in each epoch")
 
     method: str = Field("fresh", description="how messages are compressed; or package.module:Class")
@@ -111,21 +111,21 @@ class Settings(pydantic.BaseModel):
     )
     sketch_error: float | None = Field(None, gt=0, description="for auto: the sketch's variance over the noise's")
     least_bytes: int | None = Field(None, ge=0, description="for auto: it compresses no message below this size")
-    rows: int | None = Field(None, ge=1, description="independent hashes that share the table")
+    rows: int | None = Field(None, ge=1, description="independent hashes that share the sketch's cells")
     top_k: int | None = Field(None, ge=1, description="coordinates in a sparse update")
     top_h: int | None = Field(None, ge=0, description="for tophcs: values that a client sends exactly")
     candidates: int | None = Field(None, ge=0, description="for sketched-sgd and pkk: candidates, in multiples of k")
     error_feedback: bool | None = Field(None, description="keep what a sparse update leaves out for later rounds")
     unsketched: str | None = Field(None, description="parameters that travel whole, as in '*.bias,head.*'")
-    unsketched_below: int | None = Field(None, ge=1, description="so do parameters with fewer values than this")
+    unsketched_below: int | None = Field(None, ge=1, description="parameters with fewer values travel whole")
     bits: Literal[32, 16, 8, 4] | None = Field(None, description="bits for each value in a message")
-    rotate_uploads: bool | None = Field(None, description="for server noise: even a table out before it is rounded")
+    rotate_uploads: bool | None = Field(None, description="for server noise: rotate a sketch before rounding it")
     hash_rounds: int | None = Field(None, ge=1, le=10**7, description="rounds that share a hash, and so one table")
     table_bits: Literal[32, 16, 8, 4] | None = Field(
         None, description="keep and send the model as a table for each hash, with values of so many bits"
     )
 
-    privacy: bool = Field(True, description="differential privacy for each unit")
+    privacy: bool = Field(True, description="train with differential privacy (default: on)")
     unit: Literal["example", "person", "client"] = Field("example", description="what the guarantee protects")
     sites_per_person: int | None = Field(
         None, ge=1, le=100, description="the most clients that hold one person; 1 by default"
@@ -133,11 +133,11 @@ class Settings(pydantic.BaseModel):
     holdout: float | None = Field(
         None, ge=0, le=0.5, description="the share of units to score the model on, with no test set"
     )
-    epsilon: float | None = Field(None, gt=0, description="calibrate the noise to this; 3 by default")
-    noise_multiplier: float | None = Field(None, description="in place of epsilon: deviation / clip norm")
+    epsilon: float | None = Field(None, gt=0, description="the privacy budget of the whole run; 3 by default")
+    noise_multiplier: float | None = Field(None, description="in place of epsilon: noise deviation / clip norm")
     delta: float = Field(1e-5, ge=1e-10, lt=1, description="the guarantee's delta")
     noise: Literal["server", "worker", "shared"] | None = Field(
-        None, description="who adds it; the server if the method allows"
+        None, description="who adds the noise: a trusted server (the usual default), each client, or all in shares"
     )
     secure_sum: Literal["signed", "bonawitz"] | None = Field(
         None, description="for shared noise: one exchange among a roster's sites, or four with unsigned keys"
@@ -145,7 +145,7 @@ class Settings(pydantic.BaseModel):
     roster: Path | None = Field(None, description="for the signed secure sum on Flower or MPI: the sites' cards")
     site: Path | None = Field(None, description="for the signed secure sum on Flower or MPI: this node's keys")
     colluders: int | None = Field(None, ge=1, description="for shared noise: nodes that may pool what they know")
-    clip_norm: float | None = Field(None, gt=0, description="the bound on each unit's table")
+    clip_norm: float | None = Field(None, gt=0, description="the largest norm of one unit's sketch")
     clip_quantile: float | None = Field(None, gt=0, lt=1, description="adapt the clip norm to leave this share whole")
     ledger: Path | None = Field(None, description="this process's own ledger, or a folder with one for each client")
     repeatable_noise: bool = Field(False, description="seed noise and sampling, which voids the guarantee")
@@ -161,12 +161,12 @@ class Settings(pydantic.BaseModel):
     local_batch_size: int | None = Field(None, ge=1, description="for unit client: examples in a local step")
     local_lr: float | None = Field(None, gt=0, description="for unit client: the learning rate of local steps")
     proximal: float | None = Field(None, ge=0, description="for local steps: FedProx's pull to the round's weights")
-    optimizer: str = Field("sgd", description="the server's step; or package.module:Class")
+    optimizer: str = Field("sgd", description="turns a gradient into a step; or package.module:Class")
     beta1: float | None = Field(None, ge=0, lt=1, description="for adam and yogi: the decay of the first moment")
     beta2: float | None = Field(None, ge=0, lt=1, description="for adam and yogi: the decay of the second moment")
     tau: float | None = Field(None, gt=0, description="for adam and yogi: what is added to the second moment's root")
     lr: float | None = Field(None, gt=0, description="the peak learning rate")
-    lr_schedule: Literal["linear", "cosine", "constant"] = Field("linear", description="how it falls")
+    lr_schedule: Literal["linear", "cosine", "constant"] = Field("linear", description="how the rate falls")
     momentum: float | None = Field(None, ge=0, lt=1, description="heavy-ball momentum")
     weight_decay: float = Field(0.0, ge=0, description="weights shrink by lr times this in a round")
     seed: int = Field(0, ge=0, lt=2**32, description="seeds the model, partition and hashes, never the noise")

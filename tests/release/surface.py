@@ -67,9 +67,9 @@ def breaks(today, released):
 
 def flags_in(help):
     """Each flag, with its choices if it lists any."""
-    usage = help.partition("\n\n")[0]
-    choices = dict(re.findall(r"(--[\w-]+)\s+\{?([\w-]+(?:[|,][\w-]+)+)", usage))
-    return {flag: re.findall(r"[\w-]+", choices.get(flag, "")) for flag in re.findall(r"--[\w-]+", usage)}
+    listed = "\n".join(re.findall(r"^  (--\S+(?: \S+)*)", help, re.MULTILINE))
+    choices = dict(re.findall(r"(--[\w-]+) \{?([\w-]+(?:[|,][\w-]+)+)", listed))
+    return {flag: re.findall(r"[\w-]+", choices.get(flag, "")) for flag in re.findall(r"--[\w-]+", listed)}
 
 
 def flags():
