@@ -1,5 +1,7 @@
 """A batch is a tuple or a dict of tensors whose first axis runs over the examples."""
 
+import copy
+from collections import UserDict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
@@ -37,8 +39,14 @@ def form_of(batch: Batch) -> Hashable:
 
 
 def mapped(batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:
+    """A batch of the same type, such as a tokenizer's with its attributes. A mapping of another kind becomes a dict."""
     if isinstance(batch, Mapping):
-        return {key: change(x) for key, x in batch.items()}
+        if type(batch) is dict or not isinstance(batch, dict | UserDict):
+            return {key: change(x) for key, x in batch.items()}
+        changed = copy.copy(batch)
+        for key, x in batch.items():
+            changed[key] = change(x)
+        return changed
     return getattr(type(batch), "_make", type(batch))(map(change, batch))
 
 

@@ -7,30 +7,31 @@ any model that keeps no state. These are tests on the data at hand, and not a pr
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from fedsketch.clipping.batches import Batch, LossFn, losses_of, mapped, size_of, take
+from fedsketch.clipping.generators import ConstantDraws, GlobalDraws, own_generators, states_outside_torch
 from fedsketch.clipping.parts import Unbatchable
 from fedsketch.clipping.recorder import Recorder, Site
+from fedsketch.clipping.shared_draws import require_own_draws
 from fedsketch.errors import FedsketchError
 
-_DRAWS = ("rand", "randn", "rand_like", "randn_like", "normal", "normal_", "uniform_", "bernoulli", "bernoulli_")
+_REPEATS = 12  # of a difference, before it is taken for mixing. A rare draw, as of a layer to skip, would not repeat
 
 
-class _ConstantDraws(TorchFunctionMode):
-    """Makes the usual random tensors constant, so that a random loss can be compared across batch sizes."""
-
-    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
-        if name == "randint":
-            result.fill_((kwargs or {}).get("low", args[0] if len(args) > 1 and isinstance(args[1], int) else 0))
-        elif name in _DRAWS:
-            result.detach().fill_(1 if name.startswith("bernoulli") else 0.5)
-        return result
+@contextlib.contextmanager
+def _failure_is_a_doubt() -> Iterator[None]:
+    """The checks run a model in ways of their own, as in eval mode. It need not take them all."""
+    try:
+        yield
+    except (FedsketchError, Unbatchable, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise Unbatchable(f"the model fails in the checks that its examples stay apart ({error!r})") from error
 
 
 def _tolerance_across_sizes(model: nn.Module, device: torch.device) -> tuple[float, float]:
@@ -113,29 +114,46 @@ def refuse_hidden_graphs(losses: Tensor) -> None:
             nodes += [earlier for earlier, _ in node.next_functions]
 
 
+@_failure_is_a_doubt()
 def refuse_mixed_losses(model: nn.Module, loss_fn: LossFn, batch: Batch, device: torch.device) -> None:
-    """The first, the middle and the last example must each have the same loss in the batch as alone."""
-    picks = sorted({0, size_of(batch) // 2, size_of(batch) - 1})
+    """The first, the middle and the last example must each have the same loss in the batch as alone.
+
+    This also looks at the draws that do not show in torch's global generator.
+    """
+    picks, constant = sorted({0, size_of(batch) // 2, size_of(batch) - 1}), ConstantDraws()
+    own, tolerance = own_generators(model), _tolerance_across_sizes(model, device)
+    states = states_outside_torch(own)
 
     def losses(examples: Batch) -> Tensor:
-        with _ConstantDraws():
+        with constant:
             return losses_of(model, loss_fn, mapped(examples, torch.clone)).detach()
 
-    def is_random() -> bool:
-        return differ(losses(take(batch, picks)), losses(take(batch, picks)), 1e-5)
+    def together_and_alone() -> Tensor:
+        return torch.stack([losses(batch)[picks], torch.cat([losses(take(batch, [i])) for i in picks])])
 
-    random = is_random()
-    with evaluating(model) if random else contextlib.nullcontext():
-        if random and is_random():
-            raise Unbatchable("the loss is random even in eval mode, and cannot be checked")
-        together, alone = losses(batch)[picks], torch.cat([losses(take(batch, [i])) for i in picks])
-        if not differ(alone, together, *_tolerance_across_sizes(model, device)):
-            return
+    def is_cleared() -> bool:
+        """False if the loss is random."""
+        if differ(losses(take(batch, picks)), losses(take(batch, picks)), 1e-5):
+            return False
+        together, alone = both = together_and_alone()
+        if not differ(alone, together, *tolerance):
+            return True
+        if any(differ(both, together_and_alone(), 1e-5) for _ in range(_REPEATS)):
+            return False
         place = _mixing_place(model, losses, batch, picks[int((together - alone).abs().nan_to_num(torch.inf).argmax())])
-    raise FedsketchError(
-        f"examples mix in {place}: one's loss changes with the rest of the batch. Look for a mean, a count or a "
-        "normalisation across the batch"
-    )
+        raise FedsketchError(
+            f"examples mix in {place}: one's loss changes with the rest of the batch. Look for a mean, a count or a "
+            "normalisation across the batch, or a loss that compares examples"
+        )
+
+    if not is_cleared():
+        with evaluating(model):
+            if not is_cleared():
+                raise Unbatchable("the loss is random even in eval mode, and cannot be checked")
+    if states_outside_torch(own) != states:
+        raise Unbatchable("the model draws from NumPy or Python, perhaps once for all the examples of a batch")
+    if constant.has_own_generator:
+        require_own_draws(partial(losses_of, model, loss_fn), batch)
 
 
 def _mixing_place(model: nn.Module, run: Callable[[Batch], Tensor], batch: Batch, example: int) -> str:
@@ -171,6 +189,7 @@ def _mixing_place(model: nn.Module, run: Callable[[Batch], Tensor], batch: Batch
     return "loss_fn"
 
 
+@_failure_is_a_doubt()
 def require_separate_examples(
     record: Callable[[Batch, bool], tuple[Recorder, Tensor]], batch: Batch, device: torch.device
 ) -> tuple[tuple, set[int]]:
@@ -179,7 +198,7 @@ def require_separate_examples(
     Returns the pass's trace, and the sites that had no gradient, of which nothing has been shown.
     """
     size = size_of(batch)
-    with same_draws(device):
+    with same_draws(device), GlobalDraws():
         recorder, losses = record(mapped(batch, torch.clone), True)
     # Backwards: the loss of some examples sends exactly no gradient to the rows of the others.
     unproven = set(range(len(recorder.trace)))
@@ -197,7 +216,7 @@ def require_separate_examples(
     # Forwards: with the same shapes and random draws, replacing the other examples changes nothing.
     seen = [*(recorder.inputs or []), ("the loss", losses.detach())]
     for kept in (0, -1):
-        with same_draws(device):
+        with same_draws(device), GlobalDraws():
             copies, losses = record(take(batch, [kept] * size), True)
         others = [*(copies.inputs or []), ("the loss", losses.detach())]
         if len(seen) != len(others):

@@ -90,20 +90,22 @@ class _Attributes:
 
 @contextlib.contextmanager
 def restored(model: nn.Module) -> Iterator[Callable[[], bool]]:
-    """Whatever changes inside is put back: weights, and the modules' attributes with what lies three levels below.
+    """Whatever changes inside is put back: weights, buffers, and the modules' attributes with three levels below.
 
-    A change of a buffer is also refused. What is yielded tells whether any other state has changed so far.
+    What is yielded tells whether any of it has changed so far, but for a write to a weight's `.data`.
     """
     state = _Attributes(model)
-    bound = [(x, x.data) for x in (*model.parameters(), *state.tensors)]
-    loose = [(x, x._version, x.data) for x in state.tensors]
+    others = [x for x in (*model.buffers(), *state.tensors) if not x.is_inference()]
+    bound = [(x, x.data) for x in (*model.parameters(), *others)]
+    loose, versions = [(x, x._version, x.data) for x in others], [(p, p._version) for p in model.parameters()]
     try:
         for x, data in bound:  # frozen weights too, since there is no sure way to see a write coming
             x.data = data.clone()
-        with torch.enable_grad(), checks.refusing_changes(model):
+        with torch.enable_grad():
             yield (
                 lambda: (
                     any(state.changes())
+                    or any(p._version != version for p, version in versions)
                     or any(x._version != version or checks.differ(x.data, data, 0) for x, version, data in loose)
                 )
             )

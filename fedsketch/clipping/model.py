@@ -3,9 +3,10 @@
 import copy
 from collections.abc import Collection
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.conv import _ConvNd
+from torch.nn.modules.instancenorm import _InstanceNorm
 
 from fedsketch.errors import FedsketchError
 from fedsketch.sketch.layout import Layout, plan_layout
@@ -40,11 +41,41 @@ def layout_of(
     return plan_layout({name: p.shape for name, p in parameters.items()}, groups, compression, rows, whole)
 
 
+def _has_fixed_statistics(module: nn.Module) -> bool:
+    """A normalisation in eval mode that has running statistics is a fixed map of each example."""
+    return isinstance(module, _NormBase) and not module.training and module.running_mean is not None
+
+
+def for_training(model: nn.Module) -> nn.Module:
+    """As `model.train()`, but normalisations that are in eval mode keep their fixed statistics."""
+    fixed = list(filter(_has_fixed_statistics, model.modules()))
+    model.train()
+    for module in fixed:
+        module.training = False
+    return model
+
+
+def copy_of(model: nn.Module) -> nn.Module:
+    """A deep copy. Torch's own fails on a tensor that was computed from weights, as its older weight norm keeps."""
+    held = (x for module in model.modules() for x in (*vars(module).values(), *module.buffers(recurse=False)))
+    computed = {id(x): x.detach().clone() for x in held if isinstance(x, Tensor) and not x.is_leaf}
+    try:
+        return copy.deepcopy(model, computed)
+    except (RuntimeError, TypeError) as error:
+        raise FedsketchError(f"the model cannot be copied, so pass a function that builds it: {error}") from error
+
+
 def refuse_mixing_modules(model: nn.Module) -> None:
     for name, module in model.named_modules():
-        if isinstance(module, _BatchNorm):
-            problem = "mixes the examples of a batch: use GroupNorm, as fedsketch.replace_batch_norm does"
-        elif isinstance(module, _NormBase) and module.track_running_stats:
+        if _has_fixed_statistics(module):
+            continue
+        # A subclass with a forward pass of its own may be a frozen one. It is judged by what it does.
+        if isinstance(module, _BatchNorm) and type(module).forward.__module__.startswith("torch."):
+            problem = (
+                "mixes the examples of a batch: use GroupNorm, as fedsketch.replace_batch_norm does, or put the layer "
+                "in eval mode to keep its running statistics as they are"
+            )
+        elif isinstance(module, _InstanceNorm) and module.track_running_stats:
             problem = "keeps statistics of the examples that no noise covers: set track_running_stats=False"
         elif isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             problem = "rewrites the rows that examples look up: set max_norm=None"
@@ -60,7 +91,7 @@ def replace_batch_norm(model: nn.Module, groups: int = 32) -> nn.Module:
 
     A layer gets the largest number of groups, up to `groups`, that divides its channels and leaves two or
     more in each. It keeps its scale and shift. The running statistics are lost, so a trained model needs
-    more training.
+    more training. To keep them, leave the model as it is and put those layers in eval mode.
     """
 
     def converted(module: nn.Module) -> nn.Module:
@@ -78,4 +109,4 @@ def replace_batch_norm(model: nn.Module, groups: int = 32) -> nn.Module:
                 module._modules[name] = converted(child)
         return module
 
-    return converted(copy.deepcopy(model))
+    return converted(copy_of(model))

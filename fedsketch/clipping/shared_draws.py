@@ -14,10 +14,15 @@ from fedsketch.clipping.batches import Batch, take
 from fedsketch.clipping.dispatch import KernelMode, is_random, tensors_in
 from fedsketch.clipping.parts import Unbatchable
 
+_EDGE = 1e-6
+
 
 class _Draws(KernelMode):
-    def __init__(self) -> None:
+    """A draw of one number is made `high` or low, so that a layer which is skipped at random is so in each trial."""
+
+    def __init__(self, high: bool) -> None:
         super().__init__()
+        self._high, self.kernels, self.has_single_draw = high, 0, False
         self._sizes: list[int] = []
         self._reached: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()  # a bit for each draw, by storage
 
@@ -34,12 +39,17 @@ class _Draws(KernelMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        self.kernels += 1
         draws, outputs = self._behind(tensors_in(args, kwargs)), tensors_in(result)
         if is_random(func, args, kwargs or {}):
             draws |= 1 << len(self._sizes)
             self._sizes.append(outputs[0].numel())
-            if outputs[0].numel() == 1 and outputs[0].is_floating_point():
-                outputs[0].fill_(0.5)  # so that a layer which is skipped at random is skipped in both trials or neither
+            if outputs[0].numel() == 1:
+                self.has_single_draw, name = True, func.overloadpacket.__name__
+                if name.startswith("bernoulli"):
+                    outputs[0].fill_(self._high)
+                elif outputs[0].is_floating_point():
+                    outputs[0].fill_(1 - _EDGE if self._high else _EDGE)
         for x in outputs if draws else ():
             if x.layout == torch.strided:
                 self._reached[x.untyped_storage()] = draws
@@ -47,10 +57,15 @@ class _Draws(KernelMode):
 
 
 def require_own_draws(losses: Callable[[Batch], Tensor], batch: Batch) -> None:
-    """Two copies of the batch's first example must draw twice as many values as one."""
-    counts = []
-    for copies in (1, 2):
-        with _Draws() as draws:
-            counts.append(draws.values_behind(losses(take(batch, [0] * copies))))
-    if counts[1] != 2 * counts[0]:
+    """Two copies of the batch's first example must draw twice as many values as one, and none may pick their path."""
+
+    def trial(copies: int, high: bool) -> tuple[int, _Draws]:
+        examples = take(batch, [0] * copies)
+        with _Draws(high) as draws:
+            return draws.values_behind(losses(examples)), draws
+
+    (of_one, _), (of_two, draws) = trial(1, True), trial(2, True)
+    if of_two != 2 * of_one:
         raise Unbatchable("the examples of a batch share random draws")
+    if draws.has_single_draw and trial(2, False)[1].kernels != draws.kernels:
+        raise Unbatchable("one random draw picks the layers for all the examples of a batch, as in LayerDrop")

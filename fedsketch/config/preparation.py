@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fedsketch.clipping.batches import mapped, take
 from fedsketch.config import planning
 from fedsketch.config.aiming import with_aiming
 from fedsketch.config.builder import build
@@ -11,7 +10,7 @@ from fedsketch.config.defaults import resolve, with_learning_rate
 from fedsketch.config.devices import pick_device
 from fedsketch.config.plugin_checks import check_plugins
 from fedsketch.config.plugins import NO_OBJECTS, Objects, choose
-from fedsketch.config.workers import public_clipper
+from fedsketch.config.trial import try_out
 from fedsketch.errors import FedsketchError
 from fedsketch.federation import checkpoints, roster
 from fedsketch.federation.server import Server
@@ -116,9 +115,7 @@ def prepare(settings: Settings, engine: str, task: Task | None = None, objects: 
         members = roster.read(roster.Roster, settings.roster)
         server.keyring, outline = members.keyring(), replace(outline, sites=tuple(members.names))
     check_plugins(server.replica)
-    if task.test_data is not None and settings.unit != "client":
-        # A model that mixes examples is refused here, on public data, before any client runs it.
-        public_clipper(settings, server.replica, task)(mapped(take(task.test_data, slice(4)), lambda x: x.to(device)))
+    try_out(settings, server.replica, task)
     return Job(
         settings=settings,
         task=task,

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from functools import partial
 
 from fedsketch.clipping import Clipper
+from fedsketch.clipping.batches import Batch
+from fedsketch.clipping.state import refuse_state_of_examples
 from fedsketch.clipping.strict import StrictClipper, refuse_broken_model, whole_tiles
 from fedsketch.federation.replica import Replica
 from fedsketch.federation.worker import Operator, SteppingWorker, Worker
@@ -38,6 +40,11 @@ def public_clipper(settings: Settings, replica: Replica, task: Task) -> Clipper:
     return Clipper(replica.model, task.loss, bound, microbatch=settings.microbatch)._with_folding(folding)
 
 
+def _first_batch(data: ClientData, client: int) -> Batch:
+    with data.in_private("reading a client's data"):
+        return data.of(client).batch
+
+
 def build_worker(settings: Settings, replica: Replica, task: Task, held: Sequence[int], operator: Operator) -> Worker:
     """What cannot be read is refused here, before any round. So is an unfit model, where that tells no one else."""
     setup, plan, model = replica.setup, replica.setup.plan, replica.model
@@ -65,7 +72,10 @@ def build_worker(settings: Settings, replica: Replica, task: Task, held: Sequenc
         query = Gradients(model, loss, data, microbatch)
     on_demand = plan.cohorts.partial and settings.task not in OWN_FILES  # such a population is not read whole
     forms = data.forms(held[:vets] if on_demand else held)
+    if replica.may_move_state and held:
+        replica.move_state_on(task.test_data or _first_batch(data, held[0]))
     for form in forms if vets else ():
+        refuse_state_of_examples(model, loss, form)
         usual = settings.local_batch_size or 3
         refuse_broken_model(model, loss, form, min(usual, microbatch or usual))
         if isinstance(query, Gradients) and isinstance(clipper := query.clipper(replica.method.folding), StrictClipper):

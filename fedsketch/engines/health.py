@@ -70,10 +70,10 @@ class Baseline:
     def loss_of(self, weights: Tensor) -> float:
         present = self._replica.weights.clone()
         try:
-            self._replica.weights.copy_(weights)
+            self._replica.set_weights(weights)
             return self.loss()
         finally:
-            self._replica.weights.copy_(present)
+            self._replica.set_weights(present)
 
 
 class DivergenceGuard:

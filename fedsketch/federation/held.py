@@ -55,7 +55,8 @@ class HeldReplica(Replica):
             gradient, lr = dequantise(tensors)["table"].float(), self.setup.learning_rate(self.round)
             self.tables.step(gradient, self.round, lr, 1 - lr * self.setup.weight_decay, self.holding, self.state)
             self.applied += 1
-        self.weights.copy_(self.tables.weights())
+        self.set_weights(self.tables.weights())
+        self._move_state()
         self.round += 1
 
     def catch_up(self, version: int, numbers: list[int]) -> wire.Message:

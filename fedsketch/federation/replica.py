@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from fedsketch import kernels
-from fedsketch.clipping.model import refuse_mixing_modules, trainable
+from fedsketch.clipping.batches import Batch, mapped, take
+from fedsketch.clipping.model import for_training, refuse_mixing_modules, trainable
+from fedsketch.clipping.state import SteppedState
 from fedsketch.errors import FedsketchError
 from fedsketch.federation import wire
 from fedsketch.federation.compressed import Compressed
@@ -51,12 +53,23 @@ class Replica:
         self.kernels: str = kernels.backend(device.type).NAME
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(setup.seed)
-            self.model = task.build_model().to(device).train()
+            self.model = for_training(task.build_model().to(device))
         refuse_mixing_modules(self.model)
         _keep_weights_in_place(self.model)
         self.parameters = trainable(self.model)
         self.weights = torch.nn.utils.parameters_to_vector(self.parameters.values()).detach()
-        torch.nn.utils.vector_to_parameters(self.weights, self.parameters.values())  # now views of `weights`
+        # The parameters become views of `weights`. One of a narrower type than the others is a rounded copy instead.
+        self._rounded: list[tuple[nn.Parameter, Tensor]] = []
+        runs = self.weights.split([p.numel() for p in self.parameters.values()])
+        for p, run in zip(self.parameters.values(), runs, strict=True):
+            if p.dtype == run.dtype:
+                p.data = run.view(p.shape)
+            else:
+                self._rounded.append((p, run.view(p.shape)))
+        has_state = any(not x.requires_grad for x in (*self.model.parameters(), *self.model.buffers()))
+        self.may_move_state = has_state and not first_weights_are_public(task)  # no built-in model does
+        self._model_state = SteppedState(self.model, task.loss, with_weights=False)
+        self._form: Batch | None = None
         self.round = 0  # the one that is under way, or next
         self.applied = 0  # how many broadcasts it has applied: an abandoned round has none
         self.state: Tensors = {}  # the method's momentum
@@ -69,6 +82,22 @@ class Replica:
         self.method_at(self.compression)
         self.aim_notes: Tensors = {}  # what the server has sent, or sends, for an aimed sketch
         self._probe, self._first_is_public, self._is_new = probe_of(task), first_weights_are_public(task), True
+
+    def set_weights(self, weights: Tensor) -> None:
+        self.weights.copy_(weights)
+        self._round_weights()
+
+    def _round_weights(self) -> None:
+        for p, exact in self._rounded:
+            p.data.copy_(exact)
+
+    def move_state_on(self, like: Batch) -> None:
+        """What the forward pass updates then takes a step with each broadcast, on made-up examples like these."""
+        self._form = mapped(take(like, slice(0)), lambda x: x.to(self.device))
+
+    def _move_state(self) -> None:
+        while self._form is not None and self._model_state.steps < self.applied:
+            self._model_state.step(self._form)
 
     def aim(self, notes: Tensors | None = None) -> None:
         """Aims the sketch, if the method's is aimed: as the server's `notes` say, or on the server without any.
@@ -84,7 +113,7 @@ class Replica:
             if "first" not in notes or notes["first"].shape != self.weights.shape:
                 raise FedsketchError("the aimed sketch needs the run's first weights, and the server has sent none")
             first = {"first": notes["first"].cpu()}
-            self.weights.copy_(first["first"])
+            self.set_weights(first["first"])
         rest = None if notes is None else {name: x for name, x in notes.items() if name != "first"}
         self.aim_notes = self.setup.aimer.aim(self.method, self.model, self._probe, rest) | first
         self._after_aiming()
@@ -184,6 +213,8 @@ class Replica:
             self.weights.mul_(1 - lr * setup.weight_decay)
         setup.optimizer.step(self.weights, gradient, lr, self.optimizer_state)
         self.round, self.applied = self.round + 1, self.applied + 1
+        self._round_weights()
+        self._move_state()
 
     def fingerprint(self) -> Tensor:
         """Four random projections of the weights, new in each round."""
@@ -208,10 +239,11 @@ class Replica:
             raise FedsketchError(f"this model has {len(self.weights)} parameters, and the run's has another number")
         self.aim(wire.under("aim", tensors))
         self._is_new = False
-        self.weights.copy_(tensors["weights"])
+        self.set_weights(tensors["weights"])
         round, applied, self.compression = tensors["progress"].tolist()
         self.round, self.applied = int(round), int(applied)
         self.state, self.optimizer_state = (wire.under(part, tensors, self.device) for part in ("state", "optimizer"))
         self.results = {}
         for stage, result in sorted(wire.by_number(wire.under("stage", tensors)).items()):
             self._take_result(stage, result)
+        self._move_state()

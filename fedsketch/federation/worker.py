@@ -6,8 +6,10 @@ from pathlib import Path
 
 from torch import Tensor
 
+from fedsketch.clipping.generators import own_generators
 from fedsketch.federation.replica import Replica
 from fedsketch.kernels.reference import wide
+from fedsketch.privacy.draws import seed_generator
 from fedsketch.privacy.secure_sum.signed import Keyring
 from fedsketch.privacy.stages import HELD_OUT
 from fedsketch.queries import statistics
@@ -29,6 +31,7 @@ class Operator:
 class Worker:
     def __init__(self, replica: Replica, query: Query) -> None:
         self._replica, self.query, self._mechanism = replica, query, replica.setup.plan.mechanism
+        self._generators = own_generators(replica.model)
         self.before_noise: Callable[[Tensor], None] = lambda values: None  # for the audit
 
     def releases(self, clients: Sequence[int], members: int) -> Iterator[Tensor]:
@@ -45,6 +48,8 @@ class Worker:
 
     def _step(self, clients: Sequence[int], number: int, members: int) -> Iterator[Tensor]:
         replica, method = self._replica, self._replica.method
+        for place, generator in enumerate(self._generators):  # the query sees to the global ones
+            seed_generator(generator, replica.setup.plan.source("own draws", place, number, *clients).key())
         step = Step(replica.round, number, method.folding, int(method.hash_seed(replica.round)), replica.clip_scale)
         for client, bounded in zip(clients, self.query.bounded_sums(clients, step), strict=True):
             self.before_noise(bounded.values)
@@ -72,10 +77,10 @@ class SteppingWorker(Worker):
             for number in range(replica.round * steps, (replica.round + 1) * steps):
                 if total is not None:
                     move = replica.method.unsketch(total, replica.round)
-                    replica.weights.copy_(first).sub_(move, alpha=lr * setup.plan.clients / replica.units)
+                    replica.set_weights(first.sub(move, alpha=lr * setup.plan.clients / replica.units))
                 sketch = next(self._step([client], number, members)).to(wide(first[:0]).dtype)
                 total = sketch if total is None else sketch.add(total, alpha=1 - lr * self._proximal)
         finally:
-            replica.weights.copy_(first)
+            replica.set_weights(first)
         assert total is not None
         return total

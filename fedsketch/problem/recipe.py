@@ -37,6 +37,7 @@ class Recipe:
     label_scale: Callable[[nn.Module], tuple[float, float]] | None = None  # a numeric label's centre and spread
     in_label_units: Callable[[nn.Module, Batch], tuple[Any, Tensor]] | None = None  # predictions and labels, if scaled
     row_ids: Callable[[int], Tensor] | None = None  # a client's, if its rows differ from one reading to the next
+    check_loss: Callable[[nn.Module, Batch], None] | None = None  # refuses an unfit loss, on public or made-up rows
     describe: Callable[[nn.Module], Description] | None = None  # what the report says of the model and its data
     export: Callable[[nn.Module, Path], None] | None = None  # writes the model into a folder, for Hugging Face
     reloads_frozen: bool = False  # `build_model` loads the frozen parameters by name, so a run does not store them

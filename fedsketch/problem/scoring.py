@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 from fedsketch.clipping.batches import Batch, size_of
+from fedsketch.clipping.state import buffers_kept
+from fedsketch.problem.evaluation.outputs import evaluating
 from fedsketch.problem.scorer import MOST_ROWS, Score, Scorer, mean_of, rows_for
 from fedsketch.problem.task import Task
 
@@ -19,14 +21,11 @@ def _means(score: Score, model: nn.Module, data: Batch) -> dict[str, float]:
 @torch.no_grad()
 def mean_scores(task: Task, model: nn.Module) -> dict[str, float]:
     """Each metric over the whole test set. Empty if there is none."""
-    score, data, training = task.score, task.test_data, model.training
+    score, data = task.score, task.test_data
     if data is None:
         return {}
-    model.eval()
-    try:
+    with evaluating(model), buffers_kept(model):
         scores = score.over(model, data) if isinstance(score, Scorer) else _means(score, model, data)
-    finally:
-        model.train(training)
     if "log_perplexity" in scores:
         scores["perplexity"] = math.exp(min(scores.pop("log_perplexity"), 700))
     return scores

@@ -11,8 +11,10 @@ from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
 from fedsketch.clipping.batches import mapped, size_of, take
+from fedsketch.clipping.state import buffers_kept
 from fedsketch.federation.server import Server
 from fedsketch.methods.base import flatten
+from fedsketch.problem.evaluation.outputs import evaluating
 from fedsketch.problem.task import Task
 from fedsketch.queries.gradients import summed_gradient
 
@@ -43,9 +45,8 @@ class Dashboard:
 
     def record(self) -> None:
         replica = self._replica
-        replica.model.eval()
-        gradients = summed_gradient(replica.model, self._loss, self._batches)
-        replica.model.train()
+        with evaluating(replica.model), buffers_kept(replica.model):
+            gradients = summed_gradient(replica.model, self._loss, self._batches)
         gradient = flatten(gradients)
         energy = float(gradient.double().square().sum())
         if not 0 < energy < math.inf:

@@ -67,7 +67,7 @@ def test_an_order_that_was_harmless_in_the_first_batch_is_still_caught():
     "layer",
     [
         nn.BatchNorm1d(4),
-        nn.BatchNorm1d(4, affine=False).eval(),
+        nn.BatchNorm1d(4, track_running_stats=False).eval(),
         nn.InstanceNorm1d(4, track_running_stats=True),
     ],
 )

@@ -222,7 +222,7 @@ def test_a_model_that_only_made_up_examples_upset_is_not_refused(forward):
 
 class Counting(nn.Linear):
     def forward(self, x):
-        self.calls += 1
+        self.calls += x.sum()
         return super().forward(x)
 
 

@@ -377,7 +377,6 @@ def test_each_seed_and_epoch_has_its_own_order():
 @pytest.mark.parametrize(
     "change",
     [
-        lambda m, x: m.state.add_(1),
         lambda m, x: m.state.add_(x.sum()),
         lambda m, x: setattr(m, "state", torch.maximum(m.state, torch.tensor(len(x) - 1.0) * x.max())),
         lambda m, x: m.a.bias.detach().add_(1),

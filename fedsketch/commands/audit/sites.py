@@ -97,7 +97,7 @@ def play(server: Server, task: Task, moves: Iterable[Move], nodes: int, ledgers:
         link = _Link([Node(NodeConfig(number, nodes, own[number], task)) for number in range(nodes)], record)
         due = 0
         for stage, weights in moves:
-            server.replica.weights.copy_(weights)
+            server.replica.set_weights(weights)
             hub, link.tables = Hub(server, link), []  # a new hub sends every node the weights
             with contextlib.suppress(FedsketchError):  # a refusal is in the record
                 hub.wait_for_quorum(everyone=True)

@@ -2,13 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
 
-from fedsketch.clipping.batches import LossFn, size_of, tensors_of
+from fedsketch.clipping.batches import LossFn, form_of, size_of, tensors_of
 from fedsketch.clipping.model import refuse_mixing_modules, trainable
+from fedsketch.clipping.state import moving_state
 from fedsketch.errors import FedsketchError
 from fedsketch.queries.local_training.alone import train_alone
 from fedsketch.queries.local_training.groups import FixedGroups, FreeGroups, Trained
@@ -53,6 +54,7 @@ class LocalTraining:
         self._local_steps = LocalSteps(model, loss_fn, steps, batch_size, microbatch or _MICROBATCH, proximal)
         self._parameters = list(trainable(model).values())
         self._may_group = not any(p.element_size() < 4 or p._backward_hooks for p in self._parameters)
+        self._tried: set[Hashable] = set()
         limits = self._local_steps, _WINDOW_BYTES, microbatch
         self._groups = FreeGroups(*limits) if steps == 1 else FixedGroups(*limits, expected)
 
@@ -73,6 +75,7 @@ class LocalTraining:
         window: Window = []
         held = 0
         for client in clients:
+            self._try_state(client)
             key, needed = self._place(client)
             if window and held + needed > _WINDOW_BYTES:
                 yield from self._blocks(window, lr, sketch)
@@ -80,6 +83,12 @@ class LocalTraining:
             window.append((client, key))
             held += needed
         yield from self._blocks(window, lr, sketch)
+
+    def _try_state(self, client: Client) -> None:
+        """Refuses state that follows the examples. It would be put back after each client, and so never learn."""
+        if size_of(client[1]) and (form := form_of(client[1])) not in self._tried:
+            moving_state(self._local_steps.model, self._local_steps.loss_fn, client[1])
+            self._tried.add(form)
 
     def _place(self, client: Client) -> tuple[tuple | None, int]:
         """The key of the client's group, if it should have one, and the bytes that it needs."""

@@ -1,0 +1,317 @@
+"""State that a forward pass changes: a cache, a counter, or the vectors of a power iteration.
+
+Claim: no example reaches it, and neither does the number of passes, which follows the size of the batch. Each pass over
+real examples gets a copy of the same state, which is then thrown away (`HeldState`). The model's own moves only once
+for each step, by a pass over made-up examples (`SteppedState`).
+
+State that is meant to follow the examples, such as a running mean, would thus not do its job. It is refused.
+"""
+
+import contextlib
+import itertools
+import warnings
+from collections.abc import Collection, Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from fedsketch.clipping import checks
+from fedsketch.clipping.batches import Batch, LossFn, mapped, size_of, take, tensors_of
+from fedsketch.clipping.generators import same_draws_outside_torch
+from fedsketch.clipping.made_up import examples_like
+from fedsketch.clipping.model import refuse_mixing_modules
+from fedsketch.errors import FedsketchError
+
+Slot = tuple[nn.Module, str]  # a buffer or a parameter, by its module and its name there
+Changes = dict[Slot, Tensor | None]
+
+_CHECKED_CALLS = (1, 16, 256, 4096, 65536)
+_WATCHED_BYTES = 2**26  # of the smallest parameters. A write to another is seen unless it goes through `.data`
+_ROWS, _MOST_ROWS = 2, 64  # in a trial pass, and in one that looks for what only some examples change
+
+
+def _held_in(slot: Slot) -> Tensor | None:
+    module, name = slot
+    return dict([*module._parameters.items(), *module._buffers.items()]).get(name)
+
+
+def _version(x: Tensor) -> int:
+    return 0 if x.is_inference() else x._version
+
+
+def _differ(a: Tensor | None, b: Tensor | None) -> bool:
+    if a is None or b is None:
+        return a is not b
+    return not (a.layout == torch.strided and torch.equal(a, b)) and checks.differ(a, b, 0)
+
+
+def _differing(first: Changes, second: Changes) -> set[Slot]:
+    return {
+        slot
+        for slot in first | second
+        if _differ(*(changes[slot] if slot in changes else _held_in(slot) for changes in (first, second)))
+    }
+
+
+def _label(model: nn.Module, slots: Collection[Slot]) -> str:
+    prefixes = {module: prefix for prefix, module in model.named_modules()}
+    return min(f"{prefixes[module]}.{name}".lstrip(".") for module, name in slots)
+
+
+def _carries_examples(model: nn.Module, slots: Collection[Slot]) -> FedsketchError:
+    is_norm = any(isinstance(module, _NormBase) for module, _ in slots)
+    advice = "put the layer in eval mode, or use fedsketch.replace_batch_norm" if is_norm else "fix it from public data"
+    return FedsketchError(
+        f"the forward pass changes {_label(model, slots)!r} by the examples, which would carry them into later ones "
+        f"and into the stored model: {advice}"
+    )
+
+
+class _Bindings:
+    """Which tensor each buffer is. A module's other attributes go with its buffers, as a cache's length must."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._modules = [(module, dict(vars(module)), dict(module._buffers.items())) for module in model.modules()]
+        self.buffers = {(module, name): x for module, _, own in self._modules for name, x in own.items()}
+
+    def put_back(self) -> Changes:
+        """Returns what stood in their place."""
+        replaced: Changes = {}
+        for module, attributes, buffers in self._modules:
+            if not buffers and not len(module._buffers):
+                continue
+            now = dict(module._buffers.items())
+            names = [name for name in now | buffers if now.get(name, self) is not buffers.get(name, self)]
+            for name in names:
+                replaced[module, name] = now.get(name)
+                if name in buffers:
+                    module._buffers[name] = buffers[name]
+                else:
+                    del module._buffers[name]
+            if names and type(module._buffers) is dict:  # a scripted module keeps its attributes elsewhere
+                mode = module.training
+                vars(module).clear()
+                vars(module).update(attributes, training=mode)
+        return replaced
+
+
+@contextlib.contextmanager
+def _undone(model: nn.Module) -> Iterator[Changes]:
+    """Puts back what is written inside. What is yielded then holds the value that each such buffer or parameter had."""
+    bindings, changes = _Bindings(model), Changes()
+    parameters = {(m, name): p for m in model.modules() for name, p in m._parameters.items() if p is not None}
+    by_size = sorted(set(parameters.values()), key=lambda p: p.nbytes)
+    totals = itertools.accumulate(p.nbytes for p in by_size)
+    copied = {p for p, total in zip(by_size, totals, strict=True) if total <= _WATCHED_BYTES}
+    tensors = {slot: x for slot, x in (bindings.buffers | parameters).items() if x is not None}
+    copied |= {x for slot, x in tensors.items() if slot not in parameters}
+    starts = {x: (x.data, _version(x)) for x in tensors.values()}
+    with torch.inference_mode(False):
+        copies = {x: x.detach().clone() for x in copied if not x.is_inference()}
+    try:
+        yield changes
+    finally:
+        for slot, x in tensors.items():
+            data, version = starts[x]
+            is_moved = x.layout == torch.strided and not x.data.is_set_to(data) and x.numel() > 0
+            if _version(x) != version or is_moved or (x in copies and _differ(x.data, copies[x])):
+                changes[slot] = x.detach().clone()
+        for x in {tensors[slot] for slot in changes}:
+            x.data = starts[x][0].copy_(copies[x]) if x in copies else starts[x][0]
+        changes |= {slot: None if x is None else x.detach() for slot, x in bindings.put_back().items()}
+
+
+@contextlib.contextmanager
+def _refusing_writes(model: nn.Module) -> Iterator[Changes]:
+    """In the place of `_undone`, at no cost: it keeps no copies."""
+    buffers = [((m, name), x) for m in model.modules() for name, x in m._buffers.items() if x is not None]
+    versions = [_version(x) for _, x in buffers]
+    yield {}
+    if written := [slot for (slot, x), version in zip(buffers, versions, strict=True) if _version(x) != version]:
+        raise FedsketchError(
+            f"the forward pass changes {_label(model, written)!r} for some examples only, and that could not be "
+            "undone: do not release this model"
+        )
+
+
+@contextlib.contextmanager
+def buffers_kept(model: nn.Module) -> Iterator[None]:
+    """Inside, the model has copies of its buffers."""
+    bindings = _Bindings(model)
+    try:
+        for (module, name), x in bindings.buffers.items():
+            module._buffers[name] = None if x is None else x.clone()
+        yield
+    finally:
+        bindings.put_back()
+
+
+def _changes(model: nn.Module, loss_fn: LossFn, batch: Batch, seed: int = 0) -> Changes | None:
+    """What a pass would change, or None if the model fails on the batch."""
+    trainable, device = {p: p._version for p in model.parameters() if p.requires_grad}, tensors_of(batch)[0].device
+    try:
+        with checks.same_draws(device), same_draws_outside_torch(), _undone(model) as changes, torch.enable_grad():
+            torch.default_generator.manual_seed(seed)
+            loss_fn(model, mapped(batch, torch.clone))
+    except Exception:  # if the batch is real, its own pass will say why
+        return None
+    if written := [slot for slot in changes if (p := _held_in(slot)) in trainable and p._version != trainable[p]]:
+        raise FedsketchError(
+            f"the forward pass changes {_label(model, written)!r}, which is being trained: do that after the "
+            "optimizer's step, or use a parametrization"
+        )
+    return changes
+
+
+def _made_up(like: Batch, count: int = _ROWS, seed: int = 0) -> Batch:
+    return examples_like(like, count, torch.Generator().manual_seed(seed))
+
+
+def moving_state(model: nn.Module, loss_fn: LossFn, batch: Batch, count: int = _ROWS) -> set[Slot]:
+    """What a pass over the batch's first `count` examples writes to. It is refused if its values depend on theirs."""
+    rows = take(batch, slice(count))
+    first = _changes(model, loss_fn, rows)
+    if not first:
+        return set()
+    again = _changes(model, loss_fn, rows)
+    by_chance = set() if again is None else _differing(first, again)
+    for others in (_made_up(rows, size_of(rows)), take(batch, [-1] * size_of(rows))):
+        second = _changes(model, loss_fn, others)
+        if second is not None and (carried := _differing(first, second) - by_chance):
+            raise _carries_examples(model, carried)
+    return set(first)
+
+
+def refuse_state_of_examples(model: nn.Module, loss_fn: LossFn, like: Batch) -> None:
+    """Reads only the form of `like`."""
+    moving_state(model, loss_fn, _made_up(like, seed=1))
+
+
+class HeldState:
+    """Inside `holding`, each call of `loss` finds the model's state as it was, and so does whoever comes afterwards."""
+
+    def __init__(self, model: nn.Module, loss_fn: LossFn) -> None:
+        self._model, self._loss_fn, self._calls = model, loss_fn, 0
+        self._checked_modes: set[tuple[bool, ...]] = set()
+        self._moving: set[Slot] = set()
+        self._replaced: set[Slot] = set()  # the buffers that this call's passes have given another tensor
+        self._bindings: _Bindings | None = None
+        self._weights: dict[Tensor, Tensor] = {}  # the parameters that a pass writes to, and their own data
+
+    @contextlib.contextmanager
+    def holding(self, batch: Batch) -> Iterator[None]:
+        """For all the passes over a batch that is not empty."""
+        model, self._calls = self._model, self._calls + 1
+        modes = tuple(module.training for module in model.modules())
+        is_checked = modes not in self._checked_modes or self._calls in _CHECKED_CALLS
+        if is_checked:
+            refuse_mixing_modules(model)
+            self._moving |= moving_state(model, self._loss_fn, batch)
+            self._checked_modes.add(modes)
+        try:
+            with _undone(model) if is_checked else _refusing_writes(model) as written, self._lending():
+                yield
+        except (RuntimeError, ValueError, IndexError, TypeError, AssertionError) as error:
+            self._refuse_need_for_company(batch, error)
+            raise
+        owners = {module for module, _ in self._moving}
+        if new := (written.keys() - self._moving) | {slot for slot in self._replaced if slot[0] not in owners}:
+            self._moving |= new | moving_state(model, self._loss_fn, batch, _MOST_ROWS)
+
+    @contextlib.contextmanager
+    def _lending(self) -> Iterator[None]:
+        bindings = self._bindings = _Bindings(self._model)
+        self._weights = {p: p.data for p in map(_held_in, self._moving) if isinstance(p, nn.Parameter)}
+        self._replaced = set()
+        try:
+            yield
+        finally:
+            self._bindings = None
+            bindings.put_back()
+            for p, data in self._weights.items():
+                p.data = data
+
+    def _refuse_need_for_company(self, batch: Batch, error: Exception) -> None:
+        if isinstance(error, FedsketchError | torch.OutOfMemoryError) or size_of(batch) == 1:
+            return
+        if _changes(self._model, self._loss_fn, take(batch, [0])) is not None:
+            return
+        if any(_changes(self._model, self._loss_fn, some) is not None for some in (take(batch, slice(3)), batch)):
+            raise FedsketchError(
+                f"the model or its loss takes this batch but fails on one example alone, as a sample may be: {error}. "
+                "Look for a squeeze() with no axis, a fixed batch size, or a loss that compares examples"
+            ) from error
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        if self._bindings is None:
+            return self._loss_fn(model, batch)
+        if self._moving:
+            self._lend_buffers(self._bindings)
+            for p, data in self._weights.items():
+                p.data = data.clone()
+        try:
+            return self._loss_fn(model, batch)
+        finally:
+            self._lend_buffers(self._bindings)  # for a checkpoint, which runs the pass again
+
+    def _lend_buffers(self, bindings: _Bindings) -> None:
+        """Of each module that has state, since one buffer may tell when another is due."""
+        self._replaced.update(bindings.put_back())
+        owners = {module for module, _ in self._moving}
+        # Not for the eyes of those who watch the model's own functions.
+        with torch._C.DisableTorchFunction():
+            for (module, name), x in bindings.buffers.items() if owners else ():
+                if module in owners and x is not None:
+                    module._buffers[name] = x.detach().clone()
+
+
+class SteppedState:
+    """Moves a model's state as one forward pass for each step would. `with_weights` includes those that train."""
+
+    def __init__(self, model: nn.Module, loss_fn: LossFn, with_weights: bool) -> None:
+        self._model, self._loss_fn, self._with_weights = model, loss_fn, with_weights
+        self._is_cache: dict[Slot, bool] = {}
+        self._quiet_modes: set[tuple[bool, ...]] = set()  # in which the last pass moved nothing
+        self.steps = 0
+
+    def step(self, like: Batch) -> None:
+        """Reads only the form of `like`, and keeps nothing that depends on it."""
+        model, self.steps = self._model, self.steps + 1
+        modes = tuple(module.training for module in model.modules())
+        if modes in self._quiet_modes and self.steps not in _CHECKED_CALLS:
+            return
+        changes = _changes(model, self._loss_fn, _made_up(like), self.steps)
+        if changes is None and not all(self._is_cache.values()):
+            warnings.warn("the model fails on made-up examples, so its buffers stay as they are", stacklevel=1)
+        changes = changes or {}
+        if changes.keys() - self._is_cache.keys():
+            caches = self._caches(changes, like)
+            self._is_cache |= {slot: self._is_cache.get(slot, False) or slot in caches for slot in changes}
+        kept = [(_held_in(slot), x) for slot, x in changes.items() if not self._is_cache[slot]]
+        for own, x in kept:
+            if own is None or x is None or own.shape != x.shape:
+                continue
+            if self._with_weights or not own.requires_grad:
+                own.data.copy_(x)
+        (self._quiet_modes.discard if kept else self._quiet_modes.add)(modes)
+
+    def _caches(self, changes: Changes, like: Batch) -> set[Slot]:
+        """What follows the examples' lengths, which may be private, or their values."""
+        shapes = {slot: [getattr(x, "shape", None) for x in (new, _held_in(slot))] for slot, new in changes.items()}
+        caches = {slot for slot, (new, old) in shapes.items() if new != old or new is None}
+        for others in (_made_up(like, seed=1), *_of_other_lengths(like)) if caches != changes.keys() else ():
+            found = _changes(self._model, self._loss_fn, others, self.steps)
+            caches |= set() if found is None else _differing(changes, found)
+        return caches
+
+
+def _of_other_lengths(like: Batch) -> Iterator[Batch]:
+    """Made-up examples in which all the axes of one length are shorter by one, or by half. A 1 becomes a 2."""
+    for length in {length for x in tensors_of(like) for length in x.shape[1:]}:
+        for other in {length - 1, length // 2} if length > 1 else {length + 1}:
+
+            def resized(x: Tensor, length: int = length, other: int = other) -> Tensor:
+                return x.new_empty(0, *(other if n == length else n for n in x.shape[1:]))
+
+            yield _made_up(mapped(like, resized))
