@@ -25,10 +25,13 @@ AHEAD = 512  # bytes by which prefetching leads each stream
 TILE = 4096  # coordinates estimated together
 BATCH = 256  # medians sorted together
 NARROW = 32  # below this many trailing values, a fold runs along whole chunks
+LANES, LINES = 16, 4  # the buckets and the lines of a matrix that a fold by several rows sums together
 
-_inline = njit(inline="always", cache=True)
-_serial = njit(cache=True, nogil=True, error_model="numpy")
-_threaded = njit(cache=True, nogil=True, error_model="numpy", parallel=True)
+# LLVM inlines far sooner than Numba does, and each wrapper that is left out need not be compiled.
+_inline = njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+_pasted = njit(inline="always")  # for those that take arrays, whose references a call would count
+_serial = njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+_threaded = njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True, parallel=True)
 
 
 @_inline
@@ -111,7 +114,7 @@ def _add_lanes(typing: Any, lanes: Any, out: Any, x: Any, runs: Any, count: Any,
 
 
 @_serial
-def _sketch_tile(x: Array, row: Array, first: int, last: int, key: int) -> None:
+def sketch_tile(x: Array, row: Array, first: int, last: int, key: int) -> None:
     """Adds to buckets `first` to `last` of one row. Several chunks stream past at once, which keeps memory busy."""
     columns, runs = len(row), np.empty((STREAMS, 2), np.int64)
     chunks = -(-len(x) // columns)
@@ -140,10 +143,10 @@ def accumulate(table: Array, x: Array, key: int) -> None:
     rows, columns = table.shape
     for task in prange(rows * -(-columns // BUCKETS)):
         row, first = np.int64(task) % rows, np.int64(task) // rows * BUCKETS
-        _sketch_tile(x, table[row], first, min(first + BUCKETS, columns), _row_key(key, row))
+        sketch_tile(x, table[row], first, min(first + BUCKETS, columns), _row_key(key, row))
 
 
-@_inline
+@_pasted
 def _add_cells(out: Array, to: int, cells: Array, bucket: int, sign_key: int, chunk: int, count: int) -> None:
     for i in range(L(max(count, 0))):
         out[L(to) + i] += _signed(cells[L(bucket) + i], _mix(U(L(bucket) + i) ^ sign_key), chunk)
@@ -207,7 +210,7 @@ def medians(table: Array, chunks: Array, places: Array, out: Array, key: int) ->
         _medians(table, key, chunks[start:stop], places[start:stop], out[start:stop], work)
 
 
-@_inline
+@_pasted
 def _add_votes(votes: Array, to: int, large: Array, start: int, count: int) -> None:
     for i in range(L(count)):
         votes[L(to) + i] += large[L(start) + i]
@@ -297,7 +300,7 @@ def _axis_hash(size: int, columns: int, inner: int, key: int) -> tuple[Array, Ar
 
 
 @_serial
-def _fold_slabs(x: Array, y: Array, size: int, columns: int, inner: int, key: int) -> None:
+def fold_slabs(x: Array, y: Array, size: int, columns: int, inner: int, key: int) -> None:
     narrow = inner < NARROW
     offsets, signs = _axis_hash(size, columns, inner if narrow else 1, key)
     run, slab = columns * inner, size * inner
@@ -328,11 +331,11 @@ def fold(x: Array, y: Array, key: int, tasks: int) -> None:
     outer, size, inner = x.shape
     for task in prange(tasks):
         start, stop = np.int64(task) * outer // tasks, (np.int64(task) + 1) * outer // tasks
-        _fold_slabs(x[start:stop].ravel(), y[start:stop].ravel(), size, y.shape[1], inner, key)
+        fold_slabs(x[start:stop].ravel(), y[start:stop].ravel(), size, y.shape[1], inner, key)
 
 
 @_serial
-def _unfold_lines(y: Array, x: Array, key: int, start: int, stop: int) -> None:
+def unfold_lines(y: Array, x: Array, key: int, start: int, stop: int) -> None:
     size, columns = x.shape[1], y.shape[1]
     offsets, signs = _axis_hash(size, columns, 1, key)
     buckets = np.empty(size, np.uint64)
@@ -353,4 +356,118 @@ def _unfold_lines(y: Array, x: Array, key: int, start: int, stop: int) -> None:
 def unfold(y: Array, x: Array, key: int, tasks: int) -> None:
     lines = x.shape[0] * x.shape[1]
     for task in prange(tasks):
-        _unfold_lines(y, x, key, np.int64(task) * lines // tasks, (np.int64(task) + 1) * lines // tasks)
+        unfold_lines(y, x, key, np.int64(task) * lines // tasks, (np.int64(task) + 1) * lines // tasks)
+
+
+@intrinsic
+def _sum_pieces(
+    typing: Any, out: Any, to: Any, x: Any, size: Any, starts: Any, signs: Any, first: Any, last: Any
+) -> Any:
+    """out[line, to + i] = the sum over pieces p from `first` to `last` of signs[p, i] * x[line * size + starts[p] + i].
+
+    It does so for LINES lines and LANES buckets i, whose sums stay in registers. A sign of zero adds zero, even to NaN.
+    """
+
+    def generate(context: Any, b: Any, signature: Any, args: Any) -> None:
+        out, x, starts, signs = (context.make_array(signature.args[i])(context, b, args[i]) for i in (0, 2, 4, 5))
+        to, size, first, last = (args[i] for i in (1, 3, 6, 7))
+        reals, index = ir.VectorType(context.get_value_type(signature.args[2].dtype), LANES), to.type
+
+        def lanes_at(array: Any, at: Any) -> Any:
+            return b.bitcast(b.gep(array.data, [at]), reals.as_pointer())
+
+        totals = [cgutils.alloca_once_value(b, reals(None)) for _ in range(LINES)]
+        with cgutils.for_range(b, last, start=first) as loop:
+            start = b.load(b.gep(starts.data, [loop.index]))
+            sign = b.load(lanes_at(signs, b.mul(loop.index, index(LANES))), align=1)
+            counts = b.fcmp_ordered("!=", sign, reals(None))
+            for line, total in enumerate(totals):
+                value = b.load(lanes_at(x, b.add(start, b.mul(size, index(line)))), align=1)
+                b.store(b.select(counts, b.fadd(b.load(total), b.fmul(value, sign)), b.load(total)), total)
+        width = b.extract_value(out.shape, 1)
+        for line, total in enumerate(totals):
+            b.store(b.load(total), lanes_at(out, b.add(to, b.mul(width, index(line)))), align=1)
+
+    return types.void(out, types.int64, x, types.int64, starts, signs, types.int64, types.int64), generate
+
+
+@_serial
+def find_pieces(size: int, columns: int, keys: Array, ends: Array, starts: Array, signs: Array) -> None:
+    """Lists the runs of channels that land on each LANES buckets of each row: one for a chunk, or two if it wraps.
+
+    `signs` comes filled with zeros. Starts count from LANES before a line, as a run may begin in any lane.
+    """
+    count = group = 0
+    for row in range(len(keys)):
+        row_key = _row_key(keys[row], 0)
+        for bucket in range(0, columns, LANES):
+            for chunk in range(-(-size // columns)):
+                place, length = bucket - _offset(row_key, chunk, columns), min(columns, size - chunk * columns)
+                for first in range(place, length, columns):
+                    low, high = max(0, -first), min(min(LANES, columns - bucket), length - first)
+                    for lane in range(low, high):
+                        signs[count, lane] = _signed(1.0, _mix(U(bucket + lane) ^ _sign_key(row_key, chunk)), chunk)
+                    if low < high:
+                        starts[count] = LANES + chunk * columns + first
+                        count += 1
+            group += 1
+            ends[group] = count
+
+
+@_serial
+def fold_rows(
+    x: Array, y: Array, ends: Array, starts: Array, signs: Array, lines: Array, sums: Array, first: int, last: int
+) -> None:
+    """Folds lines `first` to `last` of x into each y[row], and reads them once. `lines` and `sums` are scratch."""
+    size, columns, groups = x.shape[1], y.shape[2], sums.shape[1] // LANES
+    for at in range(first, last, LINES):
+        count = min(LINES, last - at)
+        for line in range(count):
+            for i in range(L(size)):
+                lines[L(LANES + line * size) + i] = x[L(at + line), i]
+        for row in range(len(y)):
+            for group in range(row * groups, (row + 1) * groups):
+                _sum_pieces(sums, group % groups * LANES, lines, size, starts, signs, ends[group], ends[group + 1])
+            for line in range(count):
+                for i in range(L(columns)):
+                    y[L(row), L(at + line), i] = sums[L(line), i]
+
+
+@_threaded
+def fold_rows_on_threads(
+    x: Array, y: Array, ends: Array, starts: Array, signs: Array, lines: Array, sums: Array
+) -> None:
+    tasks = len(lines)
+    for task in prange(tasks):
+        first, last = np.int64(task) * len(x) // tasks, (np.int64(task) + 1) * len(x) // tasks
+        fold_rows(x, y, ends, starts, signs, lines[task], sums[task], first, last)
+
+
+@_serial
+def locate(keys: Array, columns: int, buckets: Array, signs: Array) -> None:
+    """Each channel's bucket and sign, in the row of each key."""
+    for row in range(len(keys)):
+        row_key = _row_key(keys[row], 0)
+        for channel in range(buckets.shape[1]):
+            chunk = channel // columns
+            buckets[row, channel] = (channel + _offset(row_key, chunk, columns)) % columns
+            signs[row, channel] = _signed(1.0, _mix(buckets[row, channel] ^ _sign_key(row_key, chunk)), chunk)
+
+
+@_serial
+def unfold_rows(
+    y: Array, lines: Array, line_signs: Array, places: Array, place_signs: Array, wide: Array, x: Array
+) -> None:
+    """x[i, j] = the sum over the rows of y[row, lines[row, i], places[row, j]], with both signs. `wide` is scratch."""
+    height, width = x.shape
+    for row in range(len(y)):
+        for line in range(y.shape[1]):
+            for j in range(width):
+                wide[row, line, j] = place_signs[row, j] * y[row, line, places[row, j]]
+    for i in range(height):
+        for j in range(width):
+            x[i, j] = 0
+        for row in range(len(y)):
+            source, sign = lines[row, i], line_signs[row, i]
+            for j in range(width):
+                x[i, j] += sign * wide[row, source, j]

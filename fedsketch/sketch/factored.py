@@ -6,7 +6,7 @@ by 1 / sqrt(rows), which gives the whole table the gradient's norm on average.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -95,6 +95,46 @@ def _times(x: Tensor, matrix: Tensor, dim: int) -> Tensor:
         return (x.movedim(dim, -1) @ matrix.to(x)).movedim(-1, dim).contiguous()
 
 
+def _hashes(parts: Sequence[Part], axis: int) -> list[RotatedHash]:
+    return [hash for part in parts if (hash := part.hashes[axis])]
+
+
+def fold_each(parts: Sequence[Part], x: Tensor, axis: int) -> list[Tensor]:
+    """The last dimension of `x` as each of a parameter's parts folds it. The CPU reads `x` once for all of them."""
+    hashes = _hashes(parts, axis)
+    if len(hashes) < 2 or not x.is_cpu or x.shape[-1] != hashes[0].size or not x.is_contiguous():
+        return [part.fold(x, axis, -1) for part in parts]
+    folded = kernels.backend("cpu").fold_rows(x.detach().view(-1, x.shape[-1]), hashes)
+    return list(folded.view(len(hashes), *x.shape[:-1], hashes[0].columns).unbind())
+
+
+def _is_folded_matrix(part: Part, x: Tensor) -> bool:
+    """Whether the CPU's kernels for all of a sketch's rows at once can take the part."""
+    return x.is_cpu and len(part.block.shape) == 2 and part.block.groups == 1 and any(part.hashes)
+
+
+def _sketches(parts: Sequence[Part], x: Tensor) -> list[Tensor]:
+    """A parameter's cells in each of its parts, before their scale."""
+    if len(parts) == 1 or not _is_folded_matrix(parts[0], x):
+        return [part.sketch(x[None])[0] for part in parts]
+    fold, narrow = kernels.backend("cpu").fold_rows, fold_each(parts, x.detach().contiguous(), 1)
+    if not parts[0].hashes[0]:
+        return [y.flatten() for y in narrow]
+    return [fold(y.T.contiguous(), [hash])[0].T.flatten() for y, hash in zip(narrow, _hashes(parts, 0), strict=True)]
+
+
+def _summed(parts: Sequence[Part], table: Tensor) -> Tensor:
+    """The sum of several parts' estimates, as a new tensor. The CPU writes a matrix once for all of them."""
+    first, block = parts[0], parts[0].block
+    if _is_folded_matrix(first, table):
+        rows = wide(torch.stack([table[part.cells] for part in parts]).detach()).view(-1, *block.folded)
+        return kernels.backend("cpu").unfold_rows(rows, _hashes(parts, 0), _hashes(parts, 1))
+    total = first.unsketch(table) if any(first.hashes) else first.unsketch(table).clone()
+    for part in parts[1:]:
+        total += part.unsketch(table)
+    return total
+
+
 class FactoredSketch:
     """A layout with the hashes that `seed` picks. Tables are flat: whole blocks, then row after row."""
 
@@ -111,21 +151,19 @@ class FactoredSketch:
             ]
 
     def sketch(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        ordered = sorted((part for parts in self.parts.values() for part in parts), key=lambda part: part.cells.start)
-        return torch.cat([part.sketch(tensors[part.block.name][None])[0] * part.scale for part in ordered])
+        pieces = [
+            (part.cells.start, cells * part.scale)
+            for name, parts in self.parts.items()
+            for part, cells in zip(parts, _sketches(parts, tensors[name]), strict=True)
+        ]
+        return torch.cat([cells for _, cells in sorted(pieces, key=lambda piece: piece[0])])
 
     def unsketch(self, table: Tensor) -> dict[str, Tensor]:
         """The linear, unbiased estimate of each parameter. A block that is not folded may be a view."""
-        estimates = {}
-        for name, (first, *others) in self.parts.items():
-            total = first.unsketch(table)
-            if others:
-                total = total if any(first.hashes) else total.clone()
-                for part in others:
-                    total += part.unsketch(table)
-                total *= first.scale
-            estimates[name] = total
-        return estimates
+        return {
+            name: _summed(parts, table).mul_(parts[0].scale) if len(parts) > 1 else parts[0].unsketch(table)
+            for name, parts in self.parts.items()
+        }
 
     def medians(self, table: Tensor) -> Tensor:
         """The median over the rows of each coordinate's estimate, as one vector."""
