@@ -1,6 +1,7 @@
 """The public clipper."""
 
-from collections.abc import Collection
+import itertools
+from collections.abc import Collection, Sequence
 from functools import cached_property, partial
 from typing import Self
 
@@ -104,6 +105,25 @@ class Clipper:
 
         self._runner.run(batch, self._sketch, add, partial(modes.values_held, mode=self._mode))
         return Clipped(torch.cat(norms), table, self._sketch)
+
+    def _by_client(self, batch: Batch, sizes: Sequence[int], seed: int) -> list[Clipped]:
+        """As a call for each client, in shared passes. `batch` has `sizes[0]` rows of the first, and so on."""
+        self._use_hash(seed)
+        tables, ends = self._zeros(len(sizes), self._sketch.layout.cells), list(itertools.accumulate(sizes))
+        norms, done = [tables[0, :0]], 0
+
+        def add(examples: Pass) -> None:
+            nonlocal done
+            count = len(examples.losses)
+            spans = (
+                slice(max(end - size - done, 0), min(end - done, count)) for size, end in zip(sizes, ends, strict=True)
+            )
+            shares = [(rows, table) for rows, table in zip(spans, tables, strict=True) if rows.start < rows.stop]
+            norms.append(modes.add_clipped_shares(examples, shares, self._bounds, self._mode))
+            done += count
+
+        self._runner.run(batch, self._sketch, add, partial(modes.values_held, mode=self._mode))
+        return [Clipped(*own, self._sketch) for own in zip(torch.cat(norms).split(list(sizes)), tables, strict=True)]
 
     def by_unit(self, batch: Batch, units: Tensor, seed: int = 0) -> Clipped:
         """Private. As a call, but the rows of a unit are summed and then clipped as one, and `norms` is by unit.

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from fedsketch.clipping.terms import Formed, Outer, Term, gram
 
+Share = tuple[slice, Tensor]  # some neighbouring examples, and the table that their sum goes to
+
 # Up to this many values, copying a term beside others costs less than launching kernels for it alone.
 _SMALL = {"cpu": 1 << 15, "cuda": 1 << 21}
 
@@ -19,8 +21,9 @@ class _Single:
     def squares(self) -> Tensor:
         return self.term.squares()
 
-    def add_to(self, table: Tensor, scale: Tensor) -> None:
-        self.term.add_to(table[self.cells[0]], scale)
+    def add_to(self, shares: Sequence[Share], scale: Tensor) -> None:
+        for rows, table in shares:
+            (self.term.examples(rows) if len(shares) > 1 else self.term).add_to(table[self.cells[0]], scale[rows])
 
 
 class _SideBySide(_Single):
@@ -30,11 +33,12 @@ class _SideBySide(_Single):
         super().__init__(members)
         self.term = Formed(torch.cat([term.formed().values for _, term in members], 1))
 
-    def add_to(self, table: Tensor, scale: Tensor) -> None:
-        total = table.new_zeros(self.term.cells)
-        self.term.add_to(total, scale)
-        targets = [table[cells] for cells in self.cells]
-        torch._foreach_add_(targets, total.split([len(target) for target in targets]))
+    def add_to(self, shares: Sequence[Share], scale: Tensor) -> None:
+        for rows, table in shares:
+            total = table.new_zeros(self.term.cells)
+            self.term.examples(rows).add_to(total, scale[rows])
+            targets = [table[cells] for cells in self.cells]
+            torch._foreach_add_(targets, total.split([len(target) for target in targets]))
 
 
 class _Stacked(_Single):
@@ -48,15 +52,19 @@ class _Stacked(_Single):
     def squares(self) -> Tensor:
         return self.term.squares().view(len(self.cells), -1).sum(0)
 
-    def add_to(self, table: Tensor, scale: Tensor) -> None:
+    def add_to(self, shares: Sequence[Share], scale: Tensor) -> None:
         layers = len(self.cells)
-        left, right = (x.reshape(layers, -1, x.shape[2]) for x in self._outer.scaled(scale.repeat(layers)))
-        torch._foreach_add_([table[cells] for cells in self.cells], (left.mT @ right).flatten(1).unbind())
+        factors = [x.unflatten(0, (layers, -1)) for x in self._outer.scaled(scale.repeat(layers))]
+        for rows, table in shares:
+            left, right = (x[:, rows].flatten(1, 2) for x in factors)
+            torch._foreach_add_([table[cells] for cells in self.cells], torch.bmm(left.mT, right).flatten(1).unbind())
 
 
 class Group:
-    def __init__(self, members: Sequence[tuple[slice, Term]], device: torch.device) -> None:
-        small = _SMALL.get(device.type, 0)
+    """Its sum will go to so many `tables`, each of which costs a launch."""
+
+    def __init__(self, members: Sequence[tuple[slice, Term]], device: torch.device, tables: int = 1) -> None:
+        small = _SMALL.get(device.type, 0) * tables
         kinds: defaultdict[object, list[tuple[slice, Term]]] = defaultdict(list)
         for cells, term in members:
             kind: object = id(term)
@@ -83,6 +91,7 @@ class Group:
             else:
                 yield launch.squares()
 
-    def add_to(self, table: Tensor, scale: Tensor) -> None:
+    def add_to(self, shares: Sequence[Share], scale: Tensor) -> None:
+        """The shares cover all the examples."""
         for launch in self._launches:
-            launch.add_to(table, scale)
+            launch.add_to(shares, scale)

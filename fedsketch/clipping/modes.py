@@ -1,13 +1,13 @@
 """The modes: how a pass's terms are kept between their norms and their clipped sum."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from fedsketch.clipping.bounds import Bounds
-from fedsketch.clipping.grouping import Group
+from fedsketch.clipping.grouping import Group, Share
 from fedsketch.clipping.passes import Pass
 from fedsketch.clipping.shared import merged
 from fedsketch.clipping.terms import Outer, Term
@@ -56,6 +56,14 @@ def add_clipped(examples: Pass, table: Tensor, bounds: Bounds, mode: str, floor:
 
     An example whose norm does not reach its `floor` adds zero, and has the norm NaN.
     """
+    return add_clipped_shares(examples, [(slice(None), table)], bounds, mode, floor)
+
+
+def add_clipped_shares(
+    examples: Pass, shares: Sequence[Share], bounds: Bounds, mode: str, floor: Tensor | None = None
+) -> Tensor:
+    """The same, where the examples are shared out among several tables. Each example is in one share."""
+    table = shares[0][1]
     members: defaultdict[tuple[int, float], list[tuple[slice, Term]]] = defaultdict(list)
     measured: defaultdict[tuple[int, float], list[Tensor]] = defaultdict(list)
 
@@ -66,7 +74,7 @@ def add_clipped(examples: Pass, table: Tensor, bounds: Bounds, mode: str, floor:
         settle(examples, mode, lambda part, term: measured[key_of(part)].append(term.squares()), again=True)
     else:
         settle(examples, mode, lambda part, term: members[key_of(part)].append((part.cells, term)))
-    groups = {key: Group(members.pop(key), table.device) for key in list(members)}
+    groups = {key: Group(members.pop(key), table.device, len(shares)) for key in list(members)}
     for key, group in groups.items():
         measured[key].extend(group.squares())
 
@@ -87,9 +95,13 @@ def add_clipped(examples: Pass, table: Tensor, bounds: Bounds, mode: str, floor:
     scales = {key: scale_of(*key) for key in measured}
 
     if mode == "reweight":
-        settle(examples, mode, lambda part, term: term.add_to(table[part.cells], scales[key_of(part)]))
+        settle(
+            examples,
+            mode,
+            lambda part, term: Group([(part.cells, term)], table.device).add_to(shares, scales[key_of(part)]),
+        )
     for key, group in groups.items():
-        group.add_to(table, scales[key])
+        group.add_to(shares, scales[key])
     return norms
 
 

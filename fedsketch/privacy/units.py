@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from fedsketch.clipping.batches import Batch, size_of, take
+from fedsketch.clipping.batches import Batch, gather, size_of, take
 
 if TYPE_CHECKING:
     from fedsketch.privacy.randomness import Source
@@ -36,7 +36,7 @@ class Rows(NamedTuple):
         if rate == 1 or not size_of(self.batch):
             return self
         if self.units is None:
-            return Rows(take(self.batch, source.poisson_sample(size_of(self.batch), rate)), None)
+            return Rows(gather(self.batch, source.poisson_sample(size_of(self.batch), rate)), None)
         drawn = source.poisson_sample(int(self.units.max()) + 1, rate)
         return self.chosen(torch.isin(self.units, drawn.to(self.units.device)))
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from fedsketch.clipping.batches import Batch, form_of, mapped, size_of, take
+from fedsketch.clipping.batches import Batch, form_of, mapped, size_of, take, tensors_of, with_tensors
 from fedsketch.errors import FedsketchError
 from fedsketch.privacy.draws import secret_draws
 from fedsketch.privacy.plan import Plan
@@ -19,6 +19,7 @@ from fedsketch.problem.datasets import refusing_mixed_types
 from fedsketch.problem.task import Task
 
 _LOG = logging.getLogger(__name__)
+_MOST_SHARED = 1 << 24  # bytes that several clients' samples are expected to take in one batch
 
 
 class ClientData:
@@ -28,6 +29,7 @@ class ClientData:
         self._task, self.plan, self.device = task, plan, device
         self._reading = refusing_mixed_types if strict and plan.protected.within_client else contextlib.nullcontext
         self._kept: dict[int, tuple[Rows, Rows]] = {}  # those to train on, and those that are held out
+        self._sample_forms: dict[int, tuple[Hashable, float]] = {}  # and expected bytes, if a sample can share a batch
         self._epoch = 0
 
     @contextlib.contextmanager
@@ -49,6 +51,41 @@ class ClientData:
     def sample(self, client: int, round: int, step: int) -> Rows:
         """A Poisson sample of the units to train on, from secret randomness."""
         return self.for_training(client, round).sample(self.plan.source("sample", client, step), self.plan.sample_rate)
+
+    def can_share(self, clients: Sequence[int]) -> Iterator[list[int]]:
+        """The clients, in runs of neighbours whose samples are of one form and small enough to lie in one batch."""
+        run: list[int] = []
+        form, load = None, 0.0
+        for client in clients:
+            own, size = self._sample_forms.get(client, (None, 0.0))
+            if run and (own is None or own != form or load + size > _MOST_SHARED):
+                yield run
+                run, load = [], 0.0
+            run.append(client)
+            form, load = own, load + size
+        if run:
+            yield run
+
+    def shared_sample(self, clients: Sequence[int], round: int, step: int) -> tuple[Batch, list[int]]:
+        """Each client's `sample`, one after the other in a single batch, and their sizes."""
+        plan, batches = self.plan, [self.for_training(client, round).batch for client in clients]
+        drawn = [
+            plan.source("sample", client, step).poisson_sample(size_of(batch), plan.sample_rate).to(self.device)
+            for client, batch in zip(clients, batches, strict=True)
+        ]
+        sizes = list(map(len, drawn))
+        shared = [x.new_empty(sum(sizes), *x.shape[1:]) for x in tensors_of(batches[0])]
+        for number, target in enumerate(shared):
+            for batch, rows, out in zip(batches, drawn, target.split(sizes), strict=True):
+                torch.index_select(tensors_of(batch)[number], 0, rows, out=out)
+        return with_tensors(batches[0], shared), sizes
+
+    def _note_form(self, client: int, rows: Rows) -> None:
+        """Only plain rows that are read once, and are each a unit, share a batch with another client's."""
+        tensors = tensors_of(rows.batch)
+        plain = all(x.layout == torch.strided and not x.requires_grad for x in tensors)
+        if plain and rows.units is None and not self._task.redrawn_data:
+            self._sample_forms[client] = form_of(rows.batch), self.plan.sample_rate * sum(x.nbytes for x in tensors)
 
     def forms(self, clients: Sequence[int]) -> list[Batch]:
         """Reads these clients, and gives an empty batch for each shape and type that their examples have."""
@@ -80,7 +117,10 @@ class ClientData:
         if client in self._kept:
             return self._kept[client]
         both = self._split(client, mapped(self._read(client), lambda x: x.to(self.device)))
-        return both if plan.cohorts.partial else self._kept.setdefault(client, both)
+        if not plan.cohorts.partial:
+            self._kept[client] = both
+            self._note_form(client, both[0])
+        return both
 
     def _read(self, client: int) -> Batch:
         redrawn = self._task.redrawn_data
@@ -142,7 +182,14 @@ class FeatureData(ClientData):
             batch, units = self.of(client, round)
             with torch.no_grad():
                 self._computed[client] = version, Rows(self._features(batch), units)
+            self._note_form(client, self._computed[client][1])
         return self._computed[client][1]
+
+    def can_share(self, clients: Sequence[int]) -> Iterator[list[int]]:
+        """Features are computed under their client's own draws."""
+        version = self._version()
+        ready = all(client in self._computed and self._computed[client][0] == version for client in clients)
+        return super().can_share(clients) if ready else ([client] for client in clients)
 
     def forms(self, clients: Sequence[int]) -> list[Batch]:
         with torch.no_grad():

@@ -1,25 +1,32 @@
 """The query of DP-SGD: a client samples its units, and sums the clipped sketches of their gradients."""
 
+import itertools
+import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fedsketch.clipping import Clipper
 from fedsketch.clipping.batches import Batch, LossFn, size_of, take
+from fedsketch.clipping.checks import generator_states
+from fedsketch.clipping.clipper import Clipped
 from fedsketch.clipping.model import trainable
 from fedsketch.clipping.strict import StrictClipper
 from fedsketch.privacy.mechanisms.base import Bounded
+from fedsketch.privacy.redaction import redact_errors
 from fedsketch.privacy.units import Rows
 from fedsketch.queries.base import Query, Step
 from fedsketch.queries.data import ClientData
 from fedsketch.sketch.layout import Folding
 
 _UNCLIPPED_MICROBATCH = 1024
+_MOST_CELLS = 1 << 22  # in the tables of clients that share passes
 
 
 class Gradients(Query):
-    """For a trusted server. `microbatch` is the most examples in one pass."""
+    """Each client's examples have passes of their own, with at most `microbatch` examples in each."""
 
     def __init__(self, model: nn.Module, loss: LossFn, data: ClientData, microbatch: int | None) -> None:
         super().__init__(model, loss, data)
@@ -47,10 +54,55 @@ class Gradients(Query):
         self._clip_scale = step.clip_scale
         clipper, (batch, units) = self.clipper(step.folding), rows
         clipped = clipper(batch, step.hash_seed) if units is None else clipper.by_unit(batch, units, step.hash_seed)
+        return self._with_count(clipped)
+
+    def _with_count(self, clipped: Clipped) -> Tensor:
         self._warn_if_not_finite(clipped.norms)
         if not self._plan.count_share:
             return clipped.table
         return torch.cat([clipped.table, self._counts(clipped.norms).sum(0, keepdim=True)])
+
+
+class SharedGradients(Gradients):
+    """For a trusted server: the clients of a process share passes, and each still has its own sample and table.
+
+    Another client's example then has as much say in an example's rounding as one of the same client has.
+    """
+
+    _shares = True  # until the model draws from seeded generators
+
+    def bounded_sums(self, clients: Sequence[int], step: Step) -> Iterator[Bounded]:
+        clipper = self.clipper(step.folding)
+        assert isinstance(clipper, Clipper)
+        most = max(1, _MOST_CELLS // clipper._sketch.layout.cells)
+        for run in self.data.can_share(clients):
+            for some in (run[start : start + most] for start in range(0, len(run), most)):
+                totals = self._together(clipper, some, step) if self._shares and len(some) > 1 else None
+                yield from super().bounded_sums(some, step) if totals is None else map(Bounded, totals)
+
+    def _together(self, clipper: Clipper, clients: list[int], step: Step) -> list[Tensor] | None:
+        """None if the model draws from seeded generators: a repeatable run must not depend on who shares a process."""
+        self._clip_scale, who = step.clip_scale, f"a pass of clients {clients[0]} to {clients[-1]}"
+        with self.data.in_private(who, *clients, step.number):
+            batch, sizes = self.data.shared_sample(clients, step.round, step.number)
+            before = self._seeded_states()
+            try:
+                totals = list(map(self._with_count, clipper._by_client(batch, sizes, step.hash_seed)))
+            except Exception as error:
+                failure = error
+            else:
+                self._shares = self._seeded_states() == before
+                return totals if self._shares else None
+        for client, size, end in zip(clients, sizes, itertools.accumulate(sizes), strict=True):
+            with self.data.in_private(f"client {client}", client, step.number):  # only to name the one that fails
+                self._sum(Rows(take(batch, slice(end - size, end)), None), step)
+        with redact_errors(who):
+            raise failure
+
+    def _seeded_states(self) -> object:
+        if self._plan.noise is not None and not self._plan.is_void:
+            return None
+        return generator_states(self.data.device), random.getstate(), repr(np.random.get_state())
 
 
 class StrictGradients(Gradients):
