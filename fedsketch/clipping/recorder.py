@@ -62,6 +62,19 @@ class _Tap(torch.autograd.Function):
         return gradient, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
+class _Seed(torch.autograd.Function):
+    """A scalar whose gradient at `losses` is `weights`. Handing those to autograd itself would import SymPy."""
+
+    @staticmethod
+    def forward(ctx: Any, losses: Tensor, weights: Tensor) -> Tensor:
+        ctx.weights = weights
+        return torch.zeros((), device=losses.device)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
+        return ctx.weights, None
+
+
 def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
@@ -189,7 +202,9 @@ class Recorder(TorchFunctionMode):
         self._receivers.append(receive)
         try:
             inputs = [self._anchor, *self._parameters.values()]
-            _, *loose = torch.autograd.grad(losses, inputs, weights, retain_graph=again, allow_unused=True)
+            with torch.enable_grad():
+                total = _Seed.apply(losses, weights)
+            _, *loose = torch.autograd.grad(total, inputs, retain_graph=again, allow_unused=True)
         finally:
             self._receivers.clear()
         for name, gradient in zip(self._parameters, loose, strict=True):

@@ -16,6 +16,7 @@ from fedsketch.clipping.parts import Unbatchable
 from fedsketch.clipping.passes import Pass, Passes, recorded_pass
 from fedsketch.clipping.recorder import Site
 from fedsketch.clipping.shared_draws import require_own_draws
+from fedsketch.clipping.state import HeldState
 from fedsketch.errors import FedsketchError
 from fedsketch.sketch.factored import FactoredSketch
 
@@ -24,7 +25,8 @@ _CHECKED_CALLS = (1, 16, 256, 4096, 65536)  # what a model does may change as it
 
 class Runner(Passes):
     def __init__(self, model: nn.Module, loss_fn: LossFn, microbatch: int | None) -> None:
-        super().__init__(model, loss_fn)
+        self._state = HeldState(model, loss_fn)
+        super().__init__(model, self._state.loss)
         self._microbatch = microbatch
         self._batchable = True
         self._warned = self._changes_batch = False
@@ -51,12 +53,23 @@ class Runner(Passes):
             raise FedsketchError("gradients cannot be clipped under torch.inference_mode(); torch.no_grad() is fine")
         if [id(p) for p in self.model.parameters() if p.requires_grad] != list(map(id, self.parameters.values())):
             raise FedsketchError("the model's trainable parameters were replaced or frozen: make a new Clipper")
-        if size == 0:
-            return
+        if size > 0:
+            with self._state.holding(batch):
+                self._run_in_passes(batch, sketch, use, held, order)
+
+    def _run_in_passes(
+        self,
+        batch: Batch,
+        sketch: FactoredSketch,
+        use: Callable[[Pass], None],
+        held: Callable[[Pass], int],
+        order: Tensor | None,
+    ) -> None:
+        size = size_of(batch)
         self._calls[size > 1] += 1
         kind = (sum(x[0].numel() for x in tensors_of(batch)).bit_length(), sketch.layout.cells, order is None)
         if self._calls[size > 1] in _CHECKED_CALLS or (self._batchable and size > 1 and kind not in self._fitting):
-            with checks.refusing_changes(self.model), checks.same_draws(self.device):
+            with checks.same_draws(self.device):
                 self._try_out(batch, sketch, kind, held)
         passes = math.ceil(size / (self._microbatch or self._fitting.get(kind, size)))
         for i in range(passes):

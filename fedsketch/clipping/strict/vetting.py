@@ -1,17 +1,16 @@
 """Decides, on made-up examples and weights alone, whether examples may share a pass, and how many."""
 
 import contextlib
-import random as python_random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fedsketch.clipping import checks, made_up
 from fedsketch.clipping.batches import Batch, losses_of, mapped, take, telling_size, tensors_of
+from fedsketch.clipping.generators import own_generators, states_outside_torch
 from fedsketch.clipping.isolation import restored
 from fedsketch.clipping.memory import SavedBytes
 from fedsketch.clipping.parts import Unbatchable, real_terms
@@ -55,7 +54,8 @@ def vet(passes: Passes, like: Batch, sketch: FactoredSketch, most: int) -> Shape
     model, random = passes.model, torch.Generator().manual_seed(0)
     with checks.same_draws(passes.device), made_up.weights(model, passes.loss_fn, like, random):
         few = made_up.examples_like(like, telling_size(like), random)
-        outside_torch = _other_generators()
+        own = own_generators(model)
+        outside_torch = states_outside_torch(own)
         with restored(model) as keeps_state:
             checks.refuse_hidden_graphs(losses_of(model, passes.loss_fn, take(few, [0])))
             if most > 1:
@@ -63,7 +63,7 @@ def vet(passes: Passes, like: Batch, sketch: FactoredSketch, most: int) -> Shape
                     checks.refuse_mixed_losses(model, passes.loss_fn, few, passes.device)
             if keeps_state():
                 raise Unbatchable("the model keeps state from one call to the next")
-        if _other_generators() != outside_torch:
+        if states_outside_torch(own) != outside_torch:
             raise Unbatchable("the model draws from NumPy or Python, perhaps once for all the examples of a batch")
         width = min(most, _examples_that_fit(passes, few, sketch))
         width = width // _TILE * _TILE or 1 << width.bit_length() - 1
@@ -77,10 +77,6 @@ def vet(passes: Passes, like: Batch, sketch: FactoredSketch, most: int) -> Shape
         require_own_draws(partial(losses_of, model, passes.loss_fn), full)
         _require_rows_are_examples(passes, full, sketch)
     return Shape(width, kernels, passes.axes)
-
-
-def _other_generators() -> str:
-    return repr((python_random.getstate(), np.random.get_state()))
 
 
 def _examples_that_fit(passes: Passes, few: Batch, sketch: FactoredSketch) -> int:
