@@ -14,7 +14,7 @@ from fedsketch.privacy import rules
 from fedsketch.problem.task import Task
 from fedsketch.queries.base import Query
 from fedsketch.queries.data import ClientData, FeatureData
-from fedsketch.queries.gradients import Gradients, StrictGradients, UnclippedGradients
+from fedsketch.queries.gradients import Gradients, SharedGradients, StrictGradients, UnclippedGradients
 from fedsketch.queries.local_training import LocalTraining
 from fedsketch.queries.updates import StrictUpdates, Updates
 from fedsketch.settings import OWN_FILES, Settings
@@ -69,7 +69,7 @@ def build_worker(settings: Settings, replica: Replica, task: Task, held: Sequenc
     elif plan.clip_norm is None:
         query = UnclippedGradients(model, loss, data, microbatch, lambda *x: replica.method.sketch(*x))
     else:
-        query = Gradients(model, loss, data, microbatch)
+        query = SharedGradients(model, loss, data, microbatch)
     on_demand = plan.cohorts.partial and settings.task not in OWN_FILES  # such a population is not read whole
     forms = data.forms(held[:vets] if on_demand else held)
     if replica.may_move_state and held:
