@@ -44,7 +44,7 @@ def main() -> None:
     seed = sharing.new_seed()
     ours = milliseconds(lambda: sharing.combine(dict(enumerate(sharing.split(seed, 6, 8)[:6]))), 21)
     peer = milliseconds(lambda: Shamir.combine(Shamir.split(6, 8, seed, False)[:6], False), 21)
-    print(f"split and combine a seed, 6 of 8: MPyC {ours:.3f} ms, PyCryptodome {peer:.3f} ms")
+    print(f"split and combine a seed, 6 of 8: fedsketch {ours:.3f} ms, PyCryptodome {peer:.3f} ms")
 
     values = torch.randint(2**20, (arguments.cells,))
     for members in arguments.members:

@@ -1,7 +1,5 @@
 import itertools
 import math
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -211,17 +209,19 @@ def test_a_seed_needs_a_quorum_of_shares():
     assert not set(shares) & set(sharing.split(seed, 4, 6))
 
 
-def test_sharing_leaves_the_process_alone():
-    code = (
-        "import logging, os, random\n"
-        "from fedsketch.privacy.secure_sum import sharing\n"
-        "seen = lambda: (dict(os.environ), list(logging.root.handlers), logging.root.level, random.getstate())\n"
-        "before = seen()\n"
-        "sharing.split(sharing.new_seed(), 2, 3)\n"
-        "assert seen() == before\n"
-    )
-    result = subprocess.run([sys.executable, "-c", code, "--no", "-M", "many"], capture_output=True)
-    assert (result.returncode, result.stdout) == (0, b""), result.stderr
+def test_shares_that_release_0_1_0_made_give_their_seed():
+    shares = {4: "58b63ab6d6bf704959b2ba67ad219778", 0: "4b8e6d481a25247836a83010ef5538fa"}
+    shares[2] = "c78be7a064a039de32c4c561f76643dc"
+    assert sharing.combine({place: bytes.fromhex(share) for place, share in shares.items()}) == [bytes(range(16))]
+
+
+def test_shares_are_the_values_of_a_polynomial_with_new_coefficients_for_each_seed(monkeypatch):
+    prime, draws = 2**128 - 159, iter([3, 2**127, 5, 7])
+    monkeypatch.setattr(sharing.secrets, "randbelow", lambda limit: next(draws) if limit == prime else None)
+    rows = sharing.split((11).to_bytes(16, "little") * 2, 3, 4)
+    for x, row in enumerate(rows, 1):
+        found = [int.from_bytes(row[:16], "little"), int.from_bytes(row[16:], "little")]
+        assert found == [(3 * x**2 + 2**127 * x + 11) % prime, 5 * x**2 + 7 * x + 11]
 
 
 # Guards

@@ -1,46 +1,19 @@
-"""Shamir shares of 128-bit seeds, by MPyC. Share i belongs to the member at place i."""
+"""Shamir shares of 128-bit seeds, over the prime 2^128 - 159.
 
-import functools
-import logging
-import os
-import random
+A seed is the value at 0 of a polynomial of degree `quorum - 1`, whose other coefficients are uniform and secret. The
+member at place i holds its value at i + 1. Any `quorum` values fix the polynomial, and fewer fit every seed equally.
+"""
+
+import math
+import operator
 import secrets
-import threading
-from typing import Any
 
 SEED = 16  # bytes in a seed, and in a share of one
 _PRIME = 2**128 - 159
-_importing = threading.Lock()
-
-
-@functools.cache
-def _library() -> tuple[Any, Any]:
-    """MPyC's threshold sharing, and the field.
-
-    Importing MPyC parses the command line and configures logging and asyncio, unless READTHEDOCS is set. Its
-    modules also log through the root logger, which would install a handler if it had none, and its test for
-    primes draws from the global `random`, which the user may have seeded.
-    """
-    with _importing:
-        before, handler = os.environ.get("READTHEDOCS"), logging.NullHandler()
-        random_state = random.getstate()
-        os.environ["READTHEDOCS"] = "True"
-        logging.root.addHandler(handler)
-        try:
-            from mpyc import finfields, thresha
-
-            return thresha, finfields.GF(_PRIME)
-        finally:
-            random.setstate(random_state)
-            logging.root.removeHandler(handler)
-            if before is None:
-                del os.environ["READTHEDOCS"]
-            else:
-                os.environ["READTHEDOCS"] = before
 
 
 def _to_bytes(element: int) -> bytes:
-    return (int(element) % _PRIME).to_bytes(SEED, "little")
+    return (element % _PRIME).to_bytes(SEED, "little")
 
 
 def _to_elements(data: bytes) -> list[int]:
@@ -51,15 +24,29 @@ def new_seed() -> bytes:
     return _to_bytes(secrets.randbelow(_PRIME))
 
 
+def _value_at(x: int, coefficients: list[int]) -> int:
+    """By Horner's rule, from the highest power down."""
+    value = 0
+    for coefficient in coefficients:
+        value = value * x + coefficient
+    return value
+
+
 def split(seeds: bytes, quorum: int, members: int) -> list[bytes]:
     """For each member, its share of each of the concatenated seeds. Fewer than `quorum` shares say nothing."""
-    thresha, field = _library()
-    rows = thresha.random_split(field, _to_elements(seeds), quorum - 1, members)
-    return [b"".join(map(_to_bytes, row)) for row in rows]
+    polynomials = [[*(secrets.randbelow(_PRIME) for _ in range(quorum - 1)), seed] for seed in _to_elements(seeds)]
+    return [b"".join(_to_bytes(_value_at(place + 1, each)) for each in polynomials) for place in range(members)]
+
+
+def _lagrange_weight(x: int, points: list[int]) -> int:
+    """What the polynomial's value at `x` counts for in its value at 0."""
+    others = [point for point in points if point != x]
+    return math.prod(others) * pow(math.prod(point - x for point in others), -1, _PRIME) % _PRIME
 
 
 def combine(shares: dict[int, bytes]) -> list[bytes]:
     """The seeds, from a quorum of members' concatenated shares. A wrong share gives a wrong seed."""
-    thresha, field = _library()
-    points = [(place + 1, _to_elements(row)) for place, row in sorted(shares.items())]
-    return [_to_bytes(seed) for seed in thresha.recombine(field, points)]
+    points = [place + 1 for place in shares]
+    weights = [_lagrange_weight(x, points) for x in points]
+    by_seed = zip(*map(_to_elements, shares.values()), strict=True)
+    return [_to_bytes(sum(map(operator.mul, weights, values))) for values in by_seed]
