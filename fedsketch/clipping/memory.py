@@ -1,11 +1,25 @@
 """How many examples a microbatch may hold."""
 
+import os
+
 import torch
 from torch import Tensor, nn
 
 # A CPU microbatch may take this many bytes, or this many times the model's: each pass reads all the weights.
 _CPU_BUDGET, _CPU_BUDGET_IN_MODELS = 1 << 27, 3
 _FIXED_SHARES = 8  # of a GPU's memory, of which a pass of fixed size takes one
+SHARERS_VARIABLE = "FEDSKETCH_GPU_SHARERS"  # how many processes use a card. The engines that start them set it
+
+
+def _sharers() -> int:
+    text = os.environ.get(SHARERS_VARIABLE, "")
+    return max(1, int(text)) if text.isdecimal() else 1
+
+
+def share_of(device: torch.device) -> int:
+    """The bytes of a GPU that this process may count on. It does not depend on what lies there now."""
+    fraction = min(1 / _sharers(), torch.cuda.get_per_process_memory_fraction(device))
+    return int(fraction * torch.cuda.get_device_properties(device).total_memory)
 
 
 class SavedBytes:
@@ -32,8 +46,8 @@ class SavedBytes:
         if device.type != "cuda":
             budget = max(_CPU_BUDGET, _CPU_BUDGET_IN_MODELS * sum(self._weights.values()))
         elif fixed:
-            budget = torch.cuda.get_device_properties(device).total_memory // _FIXED_SHARES
+            budget = min(torch.cuda.get_device_properties(device).total_memory // _FIXED_SHARES, share_of(device) // 2)
         else:
-            cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-            budget = (torch.cuda.mem_get_info(device)[0] + cached) // 2
+            within_reach = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+            budget = (min(within_reach, share_of(device)) - torch.cuda.memory_allocated(device)) // 2
         return max(2, budget // (1 + 4 * values_held + self.total // counted))

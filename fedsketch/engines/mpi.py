@@ -11,11 +11,12 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
+from fedsketch.clipping.memory import SHARERS_VARIABLE
 from fedsketch.config.nodes import NodeConfig
 from fedsketch.config.preparation import Job, prepare
 from fedsketch.engines.driver import drive
@@ -27,15 +28,28 @@ from fedsketch.settings import OWN_FILES, Settings
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
-_MESSAGE, _END, _PLACE, _GOODBYE = range(4)  # MPI tags. A letter or its replies are messages and then an end
+# MPI tags. A letter or its replies are messages and then an end. A long message's first parts have a tag of their own.
+_MESSAGE, _END, _PLACE, _GOODBYE, _PART = range(5)
+_LARGEST_PART = 2**30  # many MPI libraries count bytes in 31 bits
 
 
 def _mpi() -> Any:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError):
-        raise FedsketchError("no MPI library was found: install one, or fedsketch[mpi]") from None
+        raise FedsketchError("no MPI library was found: install your system's, or pip install mpich") from None
     return MPI
+
+
+def _send(world: "Intracomm", rank: int, letter: Iterable[bytes]) -> list[Any]:
+    """Starts to send each message as it is made, and then the end. Returns the requests."""
+    requests = []
+    for data in map(memoryview, letter):
+        while len(data) > _LARGEST_PART:
+            requests.append(world.Isend(data[:_LARGEST_PART], rank, _PART))
+            data = data[_LARGEST_PART:]
+        requests.append(world.Isend(data, rank, _MESSAGE))
+    return [*requests, world.Isend(b"", rank, _END)]
 
 
 class _Inbox:
@@ -44,6 +58,7 @@ class _Inbox:
     def __init__(self, world: "Intracomm") -> None:
         self._world = world
         self._arriving: dict[int, tuple[Any, int, bytearray]] = {}
+        self._parts: dict[int, list[bytearray]] = {}
 
     def take(self, rank: int) -> tuple[int, bytes] | None:
         status = _mpi().Status()
@@ -53,7 +68,8 @@ class _Inbox:
         if rank not in self._arriving or not self._arriving[rank][0].Test():
             return None
         _, tag, buffer = self._arriving.pop(rank)
-        return tag, bytes(buffer)
+        self._parts.setdefault(rank, []).append(buffer)
+        return self.take(rank) if tag == _PART else (tag, b"".join(self._parts.pop(rank)))
 
 
 class _Link(Link):
@@ -88,8 +104,7 @@ class _Link(Link):
             self._own_letter = letter
             return
         self.busy.add(node)
-        self._sending += [self._world.Isend(data, node, _MESSAGE) for data in letter]
-        self._sending.append(self._world.Isend(b"", node, _END))
+        self._sending += _send(self._world, node, letter)
 
     def poll(self) -> Iterator[tuple[int, bytes | Done]]:
         self._sending = [request for request in self._sending if not request.Test()]
@@ -110,11 +125,13 @@ class _Link(Link):
         return wait_until(lambda: not (list(self.poll()) or self.busy or self._sending), seconds)
 
 
-def _share_machine(world: "Intracomm") -> int:
-    """Gives this rank its share of the machine's cores, and returns its number on the machine."""
+def _share_machine(world: "Intracomm", device: str) -> int:
+    """Gives this rank its share of the machine's cores and GPU memory, and returns its number on the machine."""
     machine = world.Split_type(_mpi().COMM_TYPE_SHARED)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) // machine.Get_size())))
+    if device != "cpu" and (gpus := torch.cuda.device_count()):
+        os.environ.setdefault(SHARERS_VARIABLE, str(-(-machine.Get_size() // (1 if ":" in device else gpus))))
     return machine.Get_rank()
 
 
@@ -171,7 +188,7 @@ def _train(world: "Intracomm", settings: Settings, local_rank: int, simulated: b
         if tag == _MESSAGE:
             letter.append(data)
             continue
-        requests = [world.Isend(reply, 0, _MESSAGE) for reply in node.answer(letter)] + [world.Isend(b"", 0, _END)]
+        requests = _send(world, 0, node.answer(letter))
         wait_until(lambda: _mpi().Request.Testall(requests))  # noqa: B023
         letter = []
 
@@ -196,7 +213,7 @@ def _abort_with(world: "Intracomm", code: int) -> NoReturn:
 def run(settings: Settings) -> None:
     world, ending = _mpi().COMM_WORLD, None
     try:
-        local_rank, simulated = _share_machine(world), _is_simulation(world, settings)
+        local_rank, simulated = _share_machine(world, settings.device), _is_simulation(world, settings)
         if world.Get_rank() == 0:
             ending = _serve(world, settings, simulated)
         else:

@@ -15,6 +15,7 @@ from fedsketch.federation.replica import first_weights_are_public
 from fedsketch.federation.round import Outcome, play_round, play_stage
 from fedsketch.federation.setup import Setup
 from fedsketch.federation.wire import Kind, Message
+from fedsketch.kernels.device_faults import is_device_fault
 from fedsketch.methods.base import Tensors
 from fedsketch.privacy.mechanisms.exchange import Exchange, Steps
 from fedsketch.privacy.secure_sum.signed import Keyring
@@ -178,7 +179,9 @@ class Server:
                 return "duplicate" if reply.client in exchange.heard else "unasked"
             if fault := exchange.add(reply.client, reply.tensors):
                 return fault
-        except (FedsketchError, RuntimeError):
+        except (FedsketchError, RuntimeError) as error:
+            if is_device_fault(error):  # no reply is to blame, and the total may be half changed
+                raise
             return "malformed"
         exchange.awaited.remove(reply.client)
         exchange.heard.add(reply.client)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from fedsketch.errors import FedsketchError
+from fedsketch.kernels.device_faults import is_device_fault
 
 VERSION = 1
 _MAGIC = b"FSKM"
@@ -108,6 +109,8 @@ def decode(data: bytes, device: torch.device | str = "cpu") -> Message:
             raise ValueError("an empty tensor has a vast shape")
         return Message(Kind(kind), round, {name: x.to(device) for name, x in body.items()}, client, tag, phase)
     except (safetensors.SafetensorError, ValueError, KeyError, RuntimeError, TypeError, OverflowError) as error:
+        if is_device_fault(error):  # the receiver's own
+            raise
         raise FedsketchError(f"received a damaged message: {error}") from None
 
 

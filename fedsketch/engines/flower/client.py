@@ -14,6 +14,7 @@ from torch import nn
 
 from fedsketch.config.nodes import NodeConfig
 from fedsketch.config.plugins import with_names
+from fedsketch.engines.flower.cache import NodeCache
 from fedsketch.engines.flower.halves import client_task
 from fedsketch.engines.flower.records import unwrap, wrap
 from fedsketch.engines.node import Node
@@ -25,6 +26,8 @@ from fedsketch.settings import Settings, parse
 # Simulated nodes have no config of their own, and one person starts them and the server.
 SIMULATION_VARIABLE, LEDGER_VARIABLE = "FEDSKETCH_SIMULATION", "FEDSKETCH_LEDGER"
 _STATE = "fedsketch"
+_LARGEST_STATE = 2**31 - 2**24  # a SuperNode gets it back in one protobuf message
+_NODES = NodeCache()
 _OWN = (
     "task", "model", "partition", "data-dir", "clients", "client-column", "schema", "label", "windows", "ledger",
     "device", "microbatch", "method", "optimizer", "encoding", "person-column", "classes", "site", "roster",
@@ -56,15 +59,20 @@ def _reply(node: Node, message: Message, context: Context) -> Message:
     replies = list(node.answer(letter))
     if node.clients:
         state = safetensors.torch.save({name: x.cpu().clone() for name, x in node.clients.export().items()})
+        if len(state) + len(node.introduction) > _LARGEST_STATE and not _is_simulated():
+            raise FedsketchError(
+                "a SuperNode keeps at most 2 GiB between messages, and the trained weights with their momentum are "
+                "more: train fewer of them, or use fedsketch serve"
+            )
         context.state[_STATE] = ConfigRecord(
             {"training": training, "introduction": node.introduction, "clients": state}
         )
     return Message(wrap(training, replies), reply_to=message)
 
 
-@functools.lru_cache(maxsize=16)
 def _node(index: int, count: int, own: Settings, training: str) -> Node:
-    return Node(NodeConfig(index, count, own, trusting=_is_simulated(), simulated=_is_simulated()))
+    config = NodeConfig(index, count, own, trusting=_is_simulated(), simulated=_is_simulated())
+    return _NODES.get((index, count, own, training), lambda: Node(config))
 
 
 def respond(message: Message, context: Context) -> Message:

@@ -1,6 +1,7 @@
 """Runs a Flower simulation on a SuperLink of its own, on loopback, and leaves nothing running."""
 
 import contextlib
+import gc
 import json
 import math
 import os
@@ -19,6 +20,7 @@ import tomli_w
 import torch
 
 from fedsketch import __version__
+from fedsketch.clipping.memory import SHARERS_VARIABLE
 from fedsketch.config.preparation import prepare
 from fedsketch.engines.flower import janitor
 from fedsketch.engines.flower.client import LEDGER_VARIABLE, SIMULATION_VARIABLE
@@ -38,7 +40,7 @@ QUIET = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
 _START_SECONDS = 120
-_MOST_NODES = 16
+_MOST_NODES, _WORKERS_PER_GPU = 16, 4
 
 
 def _environment(home: Path) -> dict[str, str]:
@@ -116,10 +118,13 @@ def _listens(port: int) -> bool:
         return connection.connect_ex(("127.0.0.1", port)) == 0
 
 
+def _workers(nodes: int, gpus: int) -> int:
+    """As many worker processes as there are cores or nodes, but few for a GPU: each has a context and a model there."""
+    return min(torch.get_num_threads(), nodes, _WORKERS_PER_GPU * gpus or nodes)
+
+
 def _federation(nodes: int, gpus: int) -> str:
-    """As many worker processes as there are cores or nodes."""
-    cores = torch.get_num_threads()
-    workers = min(cores, nodes)
+    cores, workers = torch.get_num_threads(), _workers(nodes, gpus)
     share = math.floor(1000 / math.ceil(workers / gpus)) / 1000 if gpus else 0.0
     return (
         f"num-supernodes={nodes} init-args-num-cpus={cores // workers * workers} "
@@ -186,6 +191,12 @@ def run(settings: Settings) -> None:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
         os.environ["CUDA_VISIBLE_DEVICES"] = visible[int(settings.device.removeprefix("cuda:"))]
         settings, gpus = settings.model_copy(update={"device": "cuda"}), 1
+    out, nodes = job.out, min(job.task.clients, _MOST_NODES)
+    del job
+    if gpus:  # the server is one more process on a card, and this one gives its copy of the model back
+        os.environ.setdefault(SHARERS_VARIABLE, str(1 + math.ceil(_workers(nodes, gpus) / gpus)))
+        gc.collect()
+        torch.cuda.empty_cache()
     with superlink() as env:
         app = Path(env["HOME"]) / "app"
         app.mkdir()
@@ -199,7 +210,7 @@ def run(settings: Settings) -> None:
         text = tomli_w.dumps({"project": project, "tool": {"flwr": {"app": flower}}})
         (app / "pyproject.toml").write_text(text, encoding="utf-8")
         stop = Path(env[STOP_VARIABLE])
-        with _stopping_between_rounds(job.out / JOURNAL, stop):
-            simulate(app, _federation(min(job.task.clients, _MOST_NODES), gpus), env)
-        if stop.exists() and not (job.out / SUMMARY).exists():
+        with _stopping_between_rounds(out / JOURNAL, stop):
+            simulate(app, _federation(nodes, gpus), env)
+        if stop.exists() and not (out / SUMMARY).exists():
             raise KeyboardInterrupt
