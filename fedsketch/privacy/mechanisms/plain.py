@@ -75,7 +75,10 @@ class PlainMechanism(Mechanism):
     def _example(self, spec: Spec) -> Tensors:
         """Within a run, the form of an upload follows from the sketch's size."""
         if spec.cells not in self._examples:
-            self._examples[spec.cells] = self.message_forms(spec, spec.members)[0][0]
+            upload = self.message_forms(spec, spec.members)[0][
+                0
+            ]  # dither is made on the CPU, and arrives on the device
+            self._examples[spec.cells] = {name: x.to(spec.like.device) for name, x in upload.items()}
         return self._examples[spec.cells]
 
     def _variance_factor(self, round: int) -> float:
