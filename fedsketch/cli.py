@@ -167,6 +167,8 @@ def _add_checks(command: NewCommand) -> None:
         help="whose noise counts beside the client's own (default: nobody)",
     )
 
+    command("doctor", "show the versions, and check and time the kernels, for a bug report")
+
 
 def _add_results(command: NewCommand) -> None:
     predict = command("predict", "use a finished run's model on a table or on pictures")

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from fedsketch.kernels import reference
 from fedsketch.kernels.cuda_launch import THREADS, start
-from fedsketch.kernels.cuda_source import SOURCE
+from fedsketch.kernels.cuda_source import BUCKETS, SOURCE
 from fedsketch.kernels.hashing import RotatedHash
 
 NAME = "cuda"
 kth_largest = reference.kth_largest
 _GRID_LIMITS = (2**31 - 1, 65_535)
+_BUSY = 2**17  # about as many threads of `accumulate` as a large card runs at once
 _STORED = {torch.float32: "float", torch.float64: "double", torch.float16: "Half", torch.bfloat16: "BFloat16"}
 
 
@@ -38,12 +39,19 @@ def _launch(name: str, threads: int, lines: int, hash: RotatedHash, first: Tenso
         np.uint64(hash.key),
     )
     grid = min(-(-threads // THREADS), _GRID_LIMITS[0]), min(lines, _GRID_LIMITS[1])
-    rows = hash.rows if name in ("medians", "mark", "above") else 1
+    rows = hash.rows if name in ("accumulate", "medians", "mark", "above") else 1
     _start(name, options(first.dtype, rows), grid, args, first.device)
 
 
 def accumulate(table: Tensor, vector: Tensor, hash: RotatedHash) -> None:
-    _launch("accumulate", hash.columns, hash.rows, hash, vector, table)
+    """Few columns would leave the card idle, so the vector is then cut into pieces, whose tables are summed."""
+    threads = -(-hash.columns // BUCKETS)
+    span = 32 * -(-hash.chunks // (32 * max(1, _BUSY // threads)))
+    pieces = -(-hash.chunks // span)
+    tables = table if pieces == 1 else table.new_zeros(pieces, *table.shape)
+    _launch("accumulate", threads, pieces, hash, vector, tables, span)
+    if pieces > 1:
+        table += tables.sum(0)
 
 
 def unsketch(table: Tensor, hash: RotatedHash) -> Tensor:

@@ -30,5 +30,6 @@ def start(
 ) -> None:
     import cupy
 
-    with cupy.cuda.Device(device.index), _borrowed(torch.cuda.current_stream(device)):
+    # On leaving, CuPy alone would open a context on the card that was current. Torch does not.
+    with torch.cuda.device(device), cupy.cuda.Device(device.index), _borrowed(torch.cuda.current_stream(device)):
         _compiled(source, name, options)(grid, (THREADS,), args)

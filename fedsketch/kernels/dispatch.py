@@ -1,38 +1,28 @@
 """The device picks the kernel. Backends get contiguous, detached tensors of the right shape."""
 
 import functools
-import importlib.util
+import importlib
 import math
-import warnings
 from collections.abc import Callable
-from types import ModuleType
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedsketch.errors import FedsketchError
-from fedsketch.kernels import cuda, reference
+from fedsketch.kernels import reference
 from fedsketch.kernels.hashing import RotatedHash
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 @functools.cache
-def backend(device_type: str) -> ModuleType:
-    """The module that holds the kernels for a type of device."""
+def backend(device_type: str) -> Any:
+    """The kernels for a type of device, with the functions of `reference`."""
     if device_type == "cpu":
         return importlib.import_module("fedsketch.kernels.cpu")
-    if device_type != "cuda":
-        return reference
-    if importlib.util.find_spec("cupy") is not None:
-        return cuda
-    extra = "cuda12" if (torch.version.cuda or "").startswith("12") else "cuda13"
-    warnings.warn(
-        f"CuPy is not installed, so CUDA tensors use slow torch code: install fedsketch[{extra}]",
-        stacklevel=2,
-    )
-    return reference
+    return importlib.import_module("fedsketch.kernels.on_gpu").sketch if device_type == "cuda" else reference
 
 
 def _checked(x: Tensor, shape: tuple[int, ...], what: str) -> Tensor:

@@ -7,18 +7,13 @@ import torch
 from torch import Tensor
 
 from fedsketch.kernels.cuda_launch import THREADS, start
+from fedsketch.kernels.cuda_source import ARITHMETIC
 from fedsketch.kernels.noise_stream import BLOCK
 
 _GRID_LIMIT = 2**31 - 1
 
 # The compile-time option REAL is the table's type. `blocks` gives the bare stream, for test vectors.
-SOURCE = r"""
-typedef unsigned int u32;
-typedef unsigned long long u64;
-typedef long long i64;
-
-#define INLINE __device__ __forceinline__
-#define KERNEL extern "C" __global__ void
+_KERNELS = r"""
 #define EACH_BLOCK(i, count) \
   for (i64 i = (i64)blockIdx.x * blockDim.x + threadIdx.x; 8 * i < (count); i += (i64)gridDim.x * blockDim.x)
 
@@ -64,12 +59,13 @@ KERNEL add_noise(REAL* out, const REAL* table, double deviation, i64 count, u64 
       double radius = sqrt(-2 * log(uniform)), sine, cosine;
       sincospi(((double)((i64)words[i + 1] >> 11) + 0.5) / 4503599627370496.0, &sine, &cosine);
       i64 at = 8 * b + i;
-      if (at < count) out[at] = (REAL)fma(deviation, radius * cosine, (double)table[at]);
-      if (at + 1 < count) out[at + 1] = (REAL)fma(deviation, radius * sine, (double)table[at + 1]);
+      if (at < count) store(out[at], fma(deviation, radius * cosine, as_double(table[at])));
+      if (at + 1 < count) store(out[at + 1], fma(deviation, radius * sine, as_double(table[at + 1])));
     }
   }
 }
 """
+SOURCE = ARITHMETIC + _KERNELS
 
 
 def options(dtype: torch.dtype) -> tuple[str, ...]:

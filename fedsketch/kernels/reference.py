@@ -14,6 +14,14 @@ def wide(x: Tensor) -> Tensor:
     return x if x.dtype in (torch.float32, torch.float64) else x.float()
 
 
+def add_at(total: Tensor, dim: int, index: Tensor, values: Tensor) -> Tensor:
+    """As `index_add_`, which on CUDA would add in an order that changes from one call to the next."""
+    if not total.is_cuda:
+        return total.index_add_(dim, index, values)
+    total.movedim(dim, 0).index_put_((index,), values.movedim(dim, 0), accumulate=True)
+    return total
+
+
 def accumulate(table: Tensor, vector: Tensor, hash: RotatedHash) -> None:
     for row in range(hash.rows):
         table[row] += fold(vector.view(1, -1, 1), hash, row).flatten()
@@ -29,7 +37,7 @@ def unsketch(table: Tensor, hash: RotatedHash) -> Tensor:
 def fold(x: Tensor, hash: RotatedHash, row: int = 0) -> Tensor:
     bucket, sign = hash.locate_all(row, x.device)
     x = x.to(torch.promote_types(x.dtype, torch.float32))
-    return x.new_zeros(len(x), hash.columns, x.shape[2]).index_add_(1, bucket, x * sign[:, None])
+    return add_at(x.new_zeros(len(x), hash.columns, x.shape[2]), 1, bucket, x * sign[:, None])
 
 
 def unfold(y: Tensor, hash: RotatedHash, row: int = 0) -> Tensor:

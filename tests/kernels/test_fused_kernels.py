@@ -31,6 +31,7 @@ def run(request):
     device = "cuda" if request.param == "cuda" else "cpu"
     backend = interpreted() if request.param == "interpreter" else fused.backend(torch.ones(1, device=device))
     assert backend is not reference
+    backend = backend.kernels if device == "cuda" else backend  # with no check, which would replace a wrong kernel
 
     def compare(name, *args):
         exact = [x.double() if isinstance(x, torch.Tensor) and x.is_floating_point() else x for x in args]

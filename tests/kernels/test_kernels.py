@@ -1,6 +1,5 @@
 import importlib
 import shutil
-import warnings
 
 import numpy as np
 import pytest
@@ -18,10 +17,11 @@ keys = st.integers(0, 2**64 - 1)
 
 @pytest.fixture(params=["cpu", "reference", "cuda-on-host", pytest.param("cuda", marks=pytest.mark.gpu)])
 def where(request, monkeypatch):
-    """The device for tensors, with the backend under test behind it."""
+    """The device for tensors, with the backend under test behind it, and no check that would replace it."""
     if request.param in ("cpu", "cuda"):
         assert request.param == kernels.backend(request.param).NAME
-        return request.param
+    if request.param == "cpu":
+        return "cpu"
     if request.param == "cuda-on-host":
         if shutil.which("g++") is None:
             pytest.skip("needs g++")
@@ -29,7 +29,7 @@ def where(request, monkeypatch):
         monkeypatch.setattr(cuda, "_GRID_LIMITS", (3, 5))  # so that the grid-stride loops run
     for module in (dispatch, top_k_module):
         monkeypatch.setattr(module, "backend", lambda _: reference if request.param == "reference" else cuda)
-    return "cpu"
+    return "cuda" if request.param == "cuda" else "cpu"
 
 
 def places(hash):
@@ -61,7 +61,7 @@ def test_the_hash_is_the_one_in_the_wire_format():
 @given(
     size=st.integers(1, 70_000),
     columns=st.sampled_from([1, 2, 7, 64, 1000, 32_769]),
-    rows=st.integers(1, 6),
+    rows=st.sampled_from([1, 2, 4, 5, 11]),
     key=keys,
 )
 def test_sketch_and_linear_unsketch_match_the_oracle(where, size, columns, rows, key):
@@ -175,6 +175,14 @@ def test_coordinates_beyond_32_bits_are_located(where):
     assert medians.tolist() == reference.medians(table, hash, index).tolist()
 
 
+def test_denormal_values_are_kept(where):
+    hash, vector = RotatedHash(5000, 900, 5, 3), torch.randint(-99, 99, (5000,)) * 2.0**-149
+    table = kernels.sketch(vector.to(where), hash)
+    assert torch.equal(table.cpu().double(), oracle_sketch(vector, hash))
+    medians = np.median(oracle_estimates(table.cpu(), hash), 0)
+    assert kernels.top_k(table, hash, 10)[0].tolist() == sorted(np.argsort(-abs(medians), kind="stable")[:10])
+
+
 @pytest.mark.parametrize("bad", [float("nan"), float("inf")])
 def test_a_value_that_is_not_finite_is_reported(where, bad):
     hash, vector = RotatedHash(1000, 100, 5, 0), torch.randn(1000)
@@ -206,17 +214,6 @@ def test_results_do_not_depend_on_the_number_of_threads():
         results.append((table, *kernels.top_k(table, hash, 500)))
         assert torch.get_num_threads() == count
     torch.testing.assert_close(results[0], results[1], rtol=0, atol=0)
-
-
-def test_a_cuda_tensor_without_cupy_gets_one_warning_that_names_the_extra(monkeypatch):
-    monkeypatch.setattr(dispatch.importlib.util, "find_spec", lambda name: None)
-    dispatch.backend.cache_clear()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert [dispatch.backend("cuda"), dispatch.backend("cuda")] == [reference, reference]
-    dispatch.backend.cache_clear()
-    assert len(caught) == 1
-    assert "fedsketch[cuda1" in str(caught[0].message)
 
 
 @pytest.mark.gpu

@@ -5,8 +5,7 @@ Every backend has the functions of `reference`, which documents them.
 
 import functools
 import importlib
-import importlib.util
-from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -17,18 +16,14 @@ __all__ = ["Geometry", "backend"]
 
 
 @functools.cache
-def _for_device(device: torch.device) -> ModuleType:
+def _for_device(device: torch.device) -> Any:
     if device.type == "cpu":
         return importlib.import_module("fedsketch.kernels.fused.cpu")
-    # Triton comes with torch's CUDA builds on Linux, and needs Ampere's tensor cores for float32.
-    if (
-        device.type == "cuda"
-        and importlib.util.find_spec("triton")
-        and torch.cuda.get_device_capability(device)[0] >= 8
-    ):
-        return importlib.import_module("fedsketch.kernels.fused.gpu")
-    return reference
+    if device.type != "cuda":
+        return reference
+    on_gpu = importlib.import_module("fedsketch.kernels.on_gpu")
+    return on_gpu.clipper if on_gpu.suits_triton(device) else reference
 
 
-def backend(x: torch.Tensor) -> ModuleType:
+def backend(x: torch.Tensor) -> Any:
     return reference if x.dtype == torch.float64 else _for_device(x.device)

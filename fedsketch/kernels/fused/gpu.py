@@ -97,6 +97,9 @@ def affine_gradients(x: Tensor, gradient: Tensor, mean: Tensor, rstd: Tensor) ->
 
 
 def scatter_rows(ids: Tensor, hash: RotatedHash | None, rows: Tensor, height: int) -> Tensor:
+    # The kernel adds in any order. A strict node, like any user, asks for a fixed one by one of these.
+    if torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled():
+        return reference.scatter_rows(ids, hash, rows, height)
     width = rows.shape[2]
     out, q = rows.new_zeros(len(ids), height * width, dtype=torch.float32), _tile(width, 128)
     _launch(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedsketch.kernels import RotatedHash, fold
 from fedsketch.kernels.fused.geometry import Geometry
-from fedsketch.kernels.reference import wide
+from fedsketch.kernels.reference import add_at, wide
 
 Tables = tuple[Tensor, Tensor | None]
 
@@ -50,7 +50,7 @@ def scatter_rows(ids: Tensor, hash: RotatedHash | None, rows: Tensor, height: in
         ids, signs = hash.locate(0, ids)
         rows = rows * signs[..., None]
     lines = ids + height * torch.arange(len(ids), device=ids.device)[:, None]
-    tables = rows.new_zeros(len(ids) * height, rows.shape[2]).index_add_(0, lines.flatten(), rows.flatten(0, 1))
+    tables = add_at(rows.new_zeros(len(ids) * height, rows.shape[2]), 0, lines.flatten(), rows.flatten(0, 1))
     return tables.view(len(ids), -1)
 
 
