@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 ARGS ?=
+LATEST ?= .venv/latest
+LATEST_TESTS ?= tests/clipping tests/queries tests/distributed tests/gpu tests/test_training.py
 INSTALL ?= $(BIN)/python -m pip install
 
-.PHONY: run test lint gpu
+.PHONY: run test lint gpu latest
 
 run: .venv/package
 	$(BIN)/fedsketch run $(ARGS)
@@ -17,9 +19,16 @@ lint: .venv/tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Every GPU test and benchmark, with the Python that is on the path. It installs nothing.
+# fedsketch doctor, then every GPU test and benchmark, with the Python that is on the path. It installs nothing.
 gpu:
 	$(PYTHON) -m experiments.gpu $(ARGS)
+
+# The clipper's and training's tests with no pins, as a user installs today. Torch's CUDA build takes some 6 GB.
+latest: | .venv/tools
+	$(BIN)/uv venv --quiet --allow-existing --python $(PYTHON) $(LATEST)
+	$(BIN)/uv pip install --quiet --python $(LATEST) --upgrade --editable '.[text]' hypothesis pytest
+	$(LATEST)/bin/fedsketch doctor
+	OMP_NUM_THREADS=1 $(LATEST)/bin/python -m pytest -m 'not engine' $(LATEST_TESTS) $(ARGS)
 
 .venv/bin/pip:
 	$(PYTHON) -m venv .venv

@@ -38,8 +38,12 @@ class Request:
             )
 
 
+# What pyproject.toml's extras hold. Messages name these, since the name fedsketch on PyPI is not this project's.
+EXTRAS = {"datasets": "flwr-datasets", "scatter": "kymatio", "text": "peft transformers"}
+
+
 def optional(module: str, extra: str) -> ModuleType:
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        raise FedsketchError(f"{error.name} is not installed: pip install 'fedsketch[{extra}]'") from None
+        raise FedsketchError(f"{error.name} is not installed: pip install {EXTRAS[extra]}") from None
