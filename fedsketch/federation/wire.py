@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import json
 import math
 import re
 import struct
@@ -21,6 +22,8 @@ VERSION = 1
 _MAGIC = b"FSKM"
 _LARGEST_EMPTY = 2**16  # such a tensor costs its sender nothing, and whoever walks its rows much
 _HEADER = struct.Struct("<4sBBBxIIQ")
+_SMALL = 2**20  # bytes. Up to here, most of the time of writing a message would go into its preamble
+_Form = tuple[tuple[str, torch.dtype, torch.Size], ...]
 
 
 class Kind(enum.IntEnum):
@@ -62,27 +65,37 @@ class Message:
         if not self.tensors:
             return header
         tensors = {name: x.cpu().contiguous() for name, x in self.tensors.items()}
-        (name, x), *others = tensors.items()
-        if others or x.dtype != torch.float32 or sys.byteorder != "little":
+        is_lone_table = [x.dtype for x in tensors.values()] == [torch.float32]
+        if sys.byteorder != "little" or not (is_lone_table or sum(x.nbytes for x in tensors.values()) <= _SMALL):
             return header + safetensors.torch.save(tensors)
-        return b"".join([header, _preamble(name, x.shape), x.numpy(force=True).data])
+        preamble, names = _preamble(_form_of(tensors))
+        return b"".join([header, preamble, *(_bytes_of(tensors[name]) for name in names if tensors[name].numel())])
 
 
-@functools.lru_cache(maxsize=8)
-def _preamble(name: str, shape: torch.Size) -> bytes:
-    """What safetensors writes before a lone float32 tensor. A cohort's tables share it, and are copied only once."""
-    zeros = torch.zeros(shape, dtype=torch.float32, device="cpu")
-    body = safetensors.torch.save({name: zeros})
-    return body[: len(body) - zeros.nbytes]
+def _bytes_of(x: Tensor) -> memoryview:
+    return (x.view(torch.int16) if x.dtype == torch.bfloat16 else x).numpy(force=True).data
+
+
+def _form_of(tensors: Mapping[str, Tensor]) -> _Form:
+    return tuple((name, x.dtype, x.shape) for name, x in tensors.items())
+
+
+@functools.lru_cache(maxsize=32)
+def _preamble(form: _Form) -> tuple[bytes, list[str]]:
+    """What safetensors writes before such tensors, and their order. A run's messages have few forms."""
+    body = safetensors.torch.save({name: torch.zeros(shape, dtype=dtype, device="cpu") for name, dtype, shape in form})
+    preamble = body[: 8 + int.from_bytes(body[:8], "little")]
+    places = json.loads(preamble[8:])
+    return preamble, sorted((name for name, _, _ in form), key=lambda name: places[name]["data_offsets"])
 
 
 def size_of(tensors: Mapping[str, Tensor]) -> int:
     """The bytes of a message that holds these."""
-    return _size_of(tuple((name, x.dtype, x.shape) for name, x in tensors.items()))
+    return _size_of(_form_of(tensors))
 
 
 @functools.lru_cache(maxsize=64)
-def _size_of(form: tuple[tuple[str, torch.dtype, torch.Size], ...]) -> int:
+def _size_of(form: _Form) -> int:
     tensors = {name: torch.zeros(shape, dtype=dtype, device="cpu") for name, dtype, shape in form}
     return len(Message(Kind.UPDATE, 0, tensors).encode())
 

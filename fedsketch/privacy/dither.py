@@ -11,15 +11,16 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy import fft
 from torch import Tensor
 
+from fedsketch.privacy.cosines import dct, idct
 from fedsketch.privacy.randomness import keystream
 
+_SIGNS = 1.0 - 2.0 * np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")  # of each byte
 
-def _uniform(key: bytes, count: int) -> Tensor:
-    words = keystream(key, (count + 1) // 2).view("<u4")[:count]
-    return torch.from_numpy(np.multiply(words, 2.0**-32))
+
+def _uniform(key: bytes, count: int) -> np.ndarray:
+    return keystream(key, (count + 1) // 2).view("<u4")[:count] * 2.0**-32
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,25 @@ class Dither:
 
     def encode(self, table: Tensor, key: bytes) -> Tensor:
         """Integers from 0 to 2^bits - 1."""
-        steps = table.cpu().double().div(self.step).add_(self._top / 2).clamp_(0, self._top)
-        return steps.add_(_uniform(key, len(table))).int()
+        with np.errstate(all="ignore"):  # no warning may tell of the table
+            steps = self._rotated(table.to("cpu", torch.float64, copy=True).numpy(force=True), key)
+            steps /= self.step
+            steps += self._top / 2
+            steps.clip(0, self._top, out=steps)
+            steps += _uniform(key, len(steps))
+            return torch.from_numpy(steps.astype(np.int32))
 
     def decode(self, levels: Tensor, key: bytes) -> Tensor:
-        return _uniform(key, len(levels)).neg_().add_(levels.cpu()).sub_(self._top / 2 - 0.5).mul_(self.step)
+        steps = levels.numpy(force=True) - _uniform(key, levels.numel())
+        steps -= self._top / 2 - 0.5
+        steps *= self.step
+        return torch.from_numpy(self._rotated_back(steps, key))
+
+    def _rotated(self, table: np.ndarray, key: bytes) -> np.ndarray:
+        return table
+
+    def _rotated_back(self, table: np.ndarray, key: bytes) -> np.ndarray:
+        return table
 
 
 class RotatedDither(Dither):
@@ -48,14 +63,13 @@ class RotatedDither(Dither):
     rotation the argument above holds as it stands. The signs come from another stream than the dither.
     """
 
-    def encode(self, table: Tensor, key: bytes) -> Tensor:
-        rotated = fft.dct(table.cpu().double().numpy() * _signs(key, len(table)), norm="ortho")
-        return super().encode(torch.from_numpy(rotated), key)
+    def _rotated(self, table: np.ndarray, key: bytes) -> np.ndarray:
+        return dct(table * _signs(key, len(table)))
 
-    def decode(self, levels: Tensor, key: bytes) -> Tensor:
-        return torch.from_numpy(fft.idct(super().decode(levels, key).numpy(), norm="ortho") * _signs(key, len(levels)))
+    def _rotated_back(self, table: np.ndarray, key: bytes) -> np.ndarray:
+        return idct(table) * _signs(key, len(table))
 
 
 def _signs(key: bytes, count: int) -> np.ndarray:
-    words = keystream(hashlib.sha256(b"signs" + key).digest(), -(-count // 64)).astype("<u8")
-    return 1.0 - 2.0 * np.unpackbits(words.view(np.uint8), count=count, bitorder="little")
+    words = keystream(hashlib.sha256(b"signs" + key).digest(), -(-count // 64))
+    return _SIGNS.take(words.view(np.uint8), axis=0).ravel()[:count]

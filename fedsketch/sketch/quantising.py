@@ -3,6 +3,7 @@
 A scale depends on the values and rounding is not linear, so this is sound only after the noise.
 """
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,6 +19,11 @@ def pack(levels: Tensor, bits: int) -> Tensor:
     """Signed integers of `bits` bits. Two of 4 bits share a byte, and an odd row is padded with the least, -8."""
     if bits in _TYPES:
         return levels.to(_TYPES[bits])
+    if levels.is_cpu and levels.dim() == 1:  # NumPy's calls cost a fraction of torch's, and a table is small
+        padded = np.zeros((levels.numel() + 1) // 2 * 2, np.uint8)
+        padded[: levels.numel()] = levels.numpy(force=True) + 8
+        pairs = padded.view("<u2")
+        return torch.from_numpy((pairs | pairs >> 4).astype(np.uint8))
     nibbles = F.pad((levels + 8).to(torch.uint8), (0, levels.shape[-1] % 2))
     return nibbles[..., 0::2] | nibbles[..., 1::2] << 4
 
@@ -25,6 +31,9 @@ def pack(levels: Tensor, bits: int) -> Tensor:
 def unpack(packed: Tensor) -> Tensor:
     if packed.dtype != torch.uint8:
         return packed
+    if packed.is_cpu and packed.dim() == 1:
+        pairs = packed.numpy().astype("<u2")
+        return torch.from_numpy(((pairs | pairs << 4) & 0x0F0F).astype("<u2", copy=False).view(np.int8) - 8)
     return torch.stack([packed & 15, packed >> 4], -1).flatten(-2).view(torch.int8).sub_(8)
 
 

@@ -176,6 +176,22 @@ def test_damaged_bytes_never_crash_the_server(method, damage):
     assert server.dropped.total() <= bool(damage)
 
 
+@given(
+    forms=st.dictionaries(
+        st.text("ab.é", min_size=1, max_size=3),
+        st.tuples(
+            st.sampled_from([torch.bool, torch.uint8, torch.int64, torch.bfloat16, torch.float32, torch.float64]),
+            st.lists(st.integers(0, 3), max_size=2),
+        ),
+        min_size=1,
+    )
+)
+def test_a_body_is_what_safetensors_writes(forms):
+    tensors = {name: (3 * torch.rand(shape[::-1])).to(dtype).t() for name, (dtype, shape) in forms.items()}
+    body = safetensors.torch.save({name: x.contiguous() for name, x in tensors.items()})
+    assert wire.Message(wire.Kind.UPDATE, 0, tensors).encode()[24:] == body
+
+
 def test_the_wire_format_is_fixed():
     data = wire.Message(wire.Kind.UPLOAD, 7, {"table": torch.tensor([1.0])}, client=3, tag=9, phase=2).encode()
     assert data[:24].hex() == "46534b4d0102020007000000030000000900000000000000"

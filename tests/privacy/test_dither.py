@@ -1,14 +1,18 @@
 """Rounding before the server's noise."""
 
+import hashlib
 import math
 
+import numpy as np
 import pytest
 import torch
-from scipy import stats
+from scipy import fft, stats
 
 from fedsketch import FedsketchError
 from fedsketch.federation import wire
+from fedsketch.privacy import cosines
 from fedsketch.privacy.dither import Dither, RotatedDither
+from fedsketch.privacy.randomness import keystream
 from tests.wiring import ask, encoding_of, federation_on, settings_of, tables_in, toy_task, wide_task
 
 
@@ -64,6 +68,22 @@ def test_a_rotated_table_is_clamped_without_widening_a_distance_and_its_error_is
     assert error.abs().max() <= 0.5 + 1e-9 and stats.kstest(error.numpy() + 0.5, "uniform").pvalue > 1e-4
     unrotated = (dither.decode(dither.encode(table, key), key) - back @ clamped) / 0.25
     assert unrotated.abs().max() > 0.6
+
+
+@pytest.mark.parametrize("size", [1, 1024, 1031, 2 * 1031, 4 * 1031, 3 * 1031, 11442, 2 * 500_009])
+def test_the_cosine_transform_and_its_inverse_are_scipys(size):
+    x = np.random.default_rng(size).standard_normal(size)
+    np.testing.assert_allclose(cosines.dct(x), fft.dct(x, norm="ortho"), atol=1e-12, rtol=0)
+    np.testing.assert_allclose(cosines.idct(x), fft.idct(x, norm="ortho"), atol=1e-12, rtol=0)
+
+
+def test_a_rotated_upload_is_that_of_the_wire_format():
+    key, dither = bytes(range(32)), RotatedDither(0.1, 4)
+    table = 0.2 * np.random.default_rng(0).standard_normal(2 * 1031)
+    bits = np.unpackbits(keystream(hashlib.sha256(b"signs" + key).digest(), 33).view(np.uint8), bitorder="little")
+    steps = fft.dct(np.where(bits[: len(table)], -table, table), norm="ortho") / 0.1 + 7.5
+    levels = np.floor(steps.clip(0, 15) + keystream(key, 1031).view("<u4") / 2**32)
+    assert dither.encode(torch.from_numpy(table), key).tolist() == levels.tolist()
 
 
 def test_uploads_are_rotated_where_4_bits_are_the_default_or_where_that_is_asked_for():

@@ -44,6 +44,8 @@ class PlainSum(Exchange):
     the reply would not. A dithered sketch is projected only after its dither is subtracted. It is then the sketch plus
     an error whose distribution does not depend on it, and for each value of that error neighbours still differ by at
     most the clip norm.
+
+    `decoded` is the example, decoded, if that is at hand.
     """
 
     def __init__(
@@ -54,10 +56,12 @@ class PlainSum(Exchange):
         decode: Callable[[Tensors], Tensors],
         limits: Callable[[Tensors], dict[str, float]],
         request: Tensors | None = None,
+        decoded: Tensors | None = None,
     ) -> None:
         super().__init__(topic, members, example)
         self._form, self._decode, self._request = _form(example), decode, request
-        self.total = {name: torch.zeros_like(x, dtype=torch.float64) for name, x in decode(example).items()}
+        decoded = decoded or decode(example)
+        self.total = {name: torch.zeros_like(x, dtype=torch.float64) for name, x in decoded.items()}
         self._limits = limits(self.total)
 
     def requests(self, held: range) -> dict[int, Tensors]:

@@ -35,8 +35,9 @@ class PlainMechanism(Mechanism):
         return [_encoded(self.encoding(spec), spec, spec.like.new_zeros(spec.cells + spec.counts), None)], []
 
     def aggregate(self, spec: Spec, cohort: Sequence[int]) -> Steps[Noised]:
-        encoding, example = self.encoding(spec), self._example(spec)
-        uploads = PlainSum("upload", cohort, example, encoding.decode, functools.partial(self.limits, spec))
+        encoding, (example, decoded) = self.encoding(spec), self._example(spec)
+        limits = functools.partial(self.limits, spec)
+        uploads = PlainSum("upload", cohort, example, encoding.decode, limits, decoded=decoded)
         self._require_quorum(uploads, len(cohort), (yield uploads))
         present, total = sorted(uploads.heard), self.add_central_noise(uploads.total, spec)
         multiplier = self.total_multiplier(len(cohort), len(present))
@@ -69,16 +70,15 @@ class PlainMechanism(Mechanism):
         return limits | ({"count": largest(plan.count_share * plan.clip_norm, 1)} if "count" in parts else {})
 
     @functools.cached_property
-    def _examples(self) -> dict[int, Tensors]:
+    def _examples(self) -> dict[int, tuple[Tensors, Tensors]]:
         return {}
 
-    def _example(self, spec: Spec) -> Tensors:
-        """Within a run, the form of an upload follows from the sketch's size."""
+    def _example(self, spec: Spec) -> tuple[Tensors, Tensors]:
+        """An upload, and the same decoded. Within a run, their forms follow from the sketch's size."""
         if spec.cells not in self._examples:
-            upload = self.message_forms(spec, spec.members)[0][
-                0
-            ]  # dither is made on the CPU, and arrives on the device
-            self._examples[spec.cells] = {name: x.to(spec.like.device) for name, x in upload.items()}
+            made = self.message_forms(spec, spec.members)[0][0]
+            upload = {name: x.to(spec.like.device) for name, x in made.items()}  # dither is made on the CPU
+            self._examples[spec.cells] = upload, self.encoding(spec).decode(upload)
         return self._examples[spec.cells]
 
     def _variance_factor(self, round: int) -> float:
