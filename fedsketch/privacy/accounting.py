@@ -1,14 +1,15 @@
 """Epsilon for rounds of the Poisson-sampled Gaussian mechanism, under adding or removing one unit."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import scipy
 
 from fedsketch.errors import FedsketchError
+from fedsketch.privacy import pld
 from fedsketch.privacy.gaussian import gaussian_delta, gaussian_epsilon
 
 LEAST_MULTIPLIER, MOST_MULTIPLIER = 0.1, 1000.0
@@ -18,6 +19,7 @@ _MOST_MU = 25.0  # its epsilon is near that limit
 # Rounding in the accountant's FFT errs in delta by about 2^-55 a round. Sixteen times that is set aside.
 _ROUNDING = 2.0**-51
 _SLACK = 1e-7  # of delta and of epsilon, for the rounding of a closed form and of its root
+_PRECISION, _MOST_SECANTS = 1e-4, 10  # of a calibrated multiplier; the trials after which its search only halves
 
 
 def rounded_up(epsilon: float) -> str:
@@ -39,15 +41,6 @@ def _interval(multiplier: float, rate: float, rounds: int) -> float:
     return max(min(spread / 25, 0.01), one_round / 2e5, rounds * min(spread**2, rate / multiplier**2) / 1e5)
 
 
-@functools.lru_cache(maxsize=4)
-def _one_round(multiplier: float, rate: float, interval: float) -> Any:
-    from dp_accounting.pld import privacy_loss_distribution  # it takes a second, and a node seldom needs it
-
-    return privacy_loss_distribution.from_gaussian_mechanism(
-        multiplier, sampling_prob=rate, value_discretization_interval=interval, pessimistic_estimate=True
-    )
-
-
 def _usable(delta: float, rounds: int) -> float:
     """Delta, less what is set aside for rounding."""
     margin = rounds * _ROUNDING
@@ -63,11 +56,10 @@ def epsilon(multiplier: float, rate: float, rounds: int, delta: float) -> float:
         return 0.0
     delta = _usable(delta, rounds)
     try:
-        with np.errstate(over="ignore", divide="ignore"):
-            composed = _one_round(multiplier, rate, _interval(multiplier, rate, rounds)).self_compose(rounds)
-            bound = float(composed.get_epsilon_for_delta(delta))
+        interval = _interval(multiplier, rate, rounds)
     except OverflowError:
         return math.inf
+    bound = pld.epsilon((multiplier, rate, rounds), None, interval, delta)
     return bound if bound <= MOST_EPSILON else math.inf
 
 
@@ -109,11 +101,7 @@ def epsilon_with_gaussians(mu: float, multiplier: float, rate: float, rounds: in
         bound = gaussian_epsilon(worst, delta) + _SLACK
     else:
         interval = max(_interval(multiplier, rate, rounds), _interval(1 / mu, 1, 1) / 25)
-        with np.errstate(over="ignore", divide="ignore"):
-            composed = (
-                _one_round(multiplier, rate, interval).self_compose(rounds).compose(_one_round(1 / mu, 1, interval))
-            )
-            bound = float(composed.get_epsilon_for_delta(_usable(delta, rounds + 1)))
+        bound = pld.epsilon((multiplier, rate, rounds), 1 / mu, interval, _usable(delta, rounds + 1))
     return bound if bound <= MOST_EPSILON else math.inf
 
 
@@ -123,24 +111,31 @@ def calibrate(target: float, rate: float, rounds: int, delta: float) -> float:
 
 
 def least_multiplier(target: float, epsilon_at: Callable[[float], float], rounds: int) -> float:
-    """The least noise multiplier, to 0.05%, whose epsilon is at most `target`."""
+    """The least noise multiplier, to 0.05%, whose epsilon is at most `target`. It is one that has been tried.
 
-    def excess(multiplier: float) -> float:
-        return min(epsilon_at(multiplier), MOST_EPSILON) - target
-
-    low = high = 2.0
-    while excess(high) > 0:
-        if high == MOST_MULTIPLIER:
+    Epsilon is nearly a power of the multiplier, so secants through their logarithms need only a few trials.
+    """
+    low, high = 0.0, math.inf  # the largest that is known to fail, and the least that is known to do
+    multiplier, before = 2.0, None
+    for trial in itertools.count():
+        bound = min(epsilon_at(multiplier), MOST_EPSILON)
+        low, high = (low, multiplier) if bound <= target else (multiplier, high)
+        if low == MOST_MULTIPLIER:
             raise FedsketchError(
                 f"epsilon {target:g} is out of reach in {rounds} rounds: even a noise multiplier of "
-                f"{high:g} gives {excess(high) + target:.2g}. Raise epsilon, or use fewer rounds"
+                f"{low:g} gives {bound:.2g}. Raise epsilon, or use fewer rounds"
             )
-        low, high = high, min(2 * high, MOST_MULTIPLIER)
-    while excess(low) <= 0:
-        if low == LEAST_MULTIPLIER or target >= MOST_EPSILON:
+        if high == LEAST_MULTIPLIER or target >= MOST_EPSILON:
             raise FedsketchError(f"epsilon {target:g} is too large to protect anyone: lower it, or use --no-privacy")
-        low, high = max(low / 2, LEAST_MULTIPLIER), low
-    multiplier = float(scipy.optimize.brentq(excess, low, high, rtol=1e-4))
-    while excess(multiplier) > 0:
-        multiplier *= 1 + 2e-4
-    return multiplier
+        if high <= low * (1 + _PRECISION):
+            break
+        point = math.log(multiplier), math.log(max(bound / target, 1e-9))
+        slope = (point[1] - before[1]) / (point[0] - before[0]) if before else -1.25
+        step = min(max(abs(point[1] / slope) if slope < 0 else 1, 0.9 * _PRECISION), math.log(2))
+        before, multiplier = point, multiplier * math.exp(-step if bound <= target else step)
+        if low and high < math.inf and (trial > _MOST_SECANTS or not low < multiplier < high):
+            multiplier = math.sqrt(low * high)
+        elif trial > _MOST_SECANTS:
+            multiplier = 2 * low or high / 2
+        multiplier = min(max(multiplier, LEAST_MULTIPLIER), MOST_MULTIPLIER)
+    return high
