@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from fedsketch import __version__
+from fedsketch import __version__, startup
 from fedsketch.errors import FedsketchError
 from fedsketch.settings import Settings, choices, flag_name, is_switch, parse, read_file, unknown_setting
 
@@ -237,9 +237,13 @@ def _dispatch(argv: Sequence[str]) -> int | None:
         flags = own | {"settings": _settings(flags)}
     elif command == "ledger" and "epsilon" not in flags and (idle := sorted(flags.keys() - {"file"})):
         raise FedsketchError(f"--{idle[0]} goes only with --epsilon, for a new ledger: a ledger's terms never change")
-    return importlib.import_module(f"fedsketch.commands.{command}").main(**flags)
+    with startup.importing():
+        module = importlib.import_module(f"fedsketch.commands.{command}")
+    return module.main(**flags)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:
+        startup.claim_process()
     words = list(sys.argv[1:] if argv is None else argv)
     return exit_code(lambda: _dispatch(words), trains=words[:1] in (["run"], ["describe"]))

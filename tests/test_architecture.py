@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "fedsketch"
 # From the ground up. A room imports from itself and from lower floors, and not from another on its own floor.
 FLOORS = [
-    ["errors"],
+    ["errors", "startup"],
     ["kernels", "settings"],
     ["sketch"],
     ["clipping"],

@@ -2,10 +2,20 @@
 
 import importlib
 
+from fedsketch import startup
+from fedsketch.privacy import pld
 from fedsketch.settings import Settings
 
 _ENGINES = {"local": "local", "flower": "flower.launcher", "mpi": "mpi"}
 
 
 def main(settings: Settings) -> None:
-    importlib.import_module(f"fedsketch.engines.{_ENGINES[settings.engine or 'local']}").run(settings)
+    name = _ENGINES[settings.engine or "local"]
+    if startup.is_ours() and settings.privacy and name == "local":
+        pld.start_accountant()
+    with startup.importing():
+        engine = importlib.import_module(f"fedsketch.engines.{name}")
+        if name == "local":  # every run needs these, and here they load sooner
+            importlib.import_module("fedsketch.reports.report")
+            importlib.import_module("fedsketch.kernels.cpu")
+    engine.run(settings)

@@ -19,8 +19,13 @@ _ADVICE = "give --data-dir, or install Debian's dataset-fashion-mnist"
 scale = idx.scale
 
 
+def usual_folder() -> Path:
+    """With the files of Debian's package, or else downloaded ones."""
+    if DEBIAN_FOLDER.is_dir():
+        return idx.unpacked("fashion-mnist", DEBIAN_FOLDER, SHA256)
+    return idx.downloaded("fashion-mnist", URL, SHA256, _ADVICE)
+
+
 def load(folder: Path | None) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The training set and the test set: from `folder`, else from Debian's package, else downloaded."""
-    if folder is None and DEBIAN_FOLDER.is_dir():
-        folder = DEBIAN_FOLDER
-    return idx.load(folder or idx.downloaded("fashion-mnist", URL, SHA256, _ADVICE))
+    """The training set and the test set."""
+    return idx.load(folder or usual_folder())

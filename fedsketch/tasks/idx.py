@@ -65,6 +65,21 @@ def is_copy(folder: Path, checksums: Mapping[str, str]) -> bool:
         return False
 
 
+def unpacked(task: str, folder: Path, checksums: Mapping[str, str]) -> Path:
+    """The cache's copy of the published files that `folder` holds packed, which is read sooner, or else `folder`."""
+    try:
+        cache = download.cache_folder() / task
+        for name in (name for name in checksums if not (cache / name).exists()):
+            cache.mkdir(parents=True, exist_ok=True)
+            data = gzip.decompress((folder / f"{name}.gz").read_bytes())
+            if hashlib.sha256(data).hexdigest() != checksums[name]:
+                return folder
+            download.store(cache / name, data)
+    except (OSError, EOFError, RuntimeError, zlib.error):  # RuntimeError: the user has no home folder
+        return folder
+    return cache
+
+
 def downloaded(task: str, url: str, checksums: Mapping[str, str], advice: str = download.ADVICE) -> Path:
     """The cache's folder for the task. Checksums are of the uncompressed files, as distributors compress them anew."""
     paths = [

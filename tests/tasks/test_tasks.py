@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from fedsketch import FedsketchError
 from fedsketch.queries import gradients
 from fedsketch.settings import parse
-from fedsketch.tasks import download, fashion_mnist, load_task
+from fedsketch.tasks import digits, download, fashion_mnist, idx, load_task
 from fedsketch.tasks.partitions import partition
 from tests.wiring import federation, train
 
@@ -139,6 +139,23 @@ def test_a_download_is_checked_and_kept(folder, files, tmp_path, monkeypatch):
             mirror.shutdown()
     np.testing.assert_equal(downloaded, fashion_mnist.load(folder))
     np.testing.assert_equal(downloaded, fashion_mnist.load(None))  # the mirror is gone by now
+
+
+def test_only_the_published_files_are_kept_unpacked_and_a_cache_is_not_needed(folder, files, tmp_path, monkeypatch):
+    cache, checksums = tmp_path / "cache", {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
+    monkeypatch.setattr(download.platformdirs, "user_cache_path", lambda _: cache)
+    assert idx.unpacked("task", folder, fashion_mnist.SHA256) == folder and not any((cache / "task").iterdir())
+    assert idx.unpacked("task", folder, checksums) == cache / "task"
+    assert {path.name: path.read_bytes() for path in (cache / "task").iterdir()} == files
+    (cache / "a file").touch()
+    assert idx.unpacked("a file", folder, checksums) == folder
+
+
+def test_the_digits_are_scikit_learns():
+    from sklearn.datasets import load_digits
+
+    for ours, theirs in zip(digits._read(), load_digits(return_X_y=True), strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
 
 
 @pytest.mark.skipif(not fashion_mnist.DEBIAN_FOLDER.is_dir(), reason="needs Debian's dataset-fashion-mnist")

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import scipy  # its parts load at their first use
 import torch
-from scipy import sparse
 from torch import Tensor, nn
 
 from fedsketch.clipping.batches import Batch, size_of
@@ -69,9 +69,9 @@ class Evaluation(Statistic):
         usable, observed = self._usable(model, self.row_values(model, batch))
         if not usable.any():
             return torch.zeros(self.cells(model), dtype=torch.float64)
-        counts = sparse.hstack([each.count(*seen) for each, seen in zip(self._histograms, observed, strict=True)])
-        encoder = sparse.csr_array(sparse.block_diag([each.encoder() for each in self._histograms]))
-        total = self._units.sum(sparse.csr_array(counts), encoder, observed[0][1], units.cpu().numpy()[usable])
+        counts = scipy.sparse.hstack([each.count(*seen) for each, seen in zip(self._histograms, observed, strict=True)])
+        encoder = scipy.sparse.csr_array(scipy.sparse.block_diag([each.encoder() for each in self._histograms]))
+        total = self._units.sum(scipy.sparse.csr_array(counts), encoder, observed[0][1], units.cpu().numpy()[usable])
         return torch.from_numpy(total)
 
     def finish(self, model: nn.Module, total: Tensor, deviation: float) -> Tensors:

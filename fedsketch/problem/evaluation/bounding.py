@@ -1,7 +1,7 @@
 """Sums rows by unit, so that one unit moves the sum by at most 1. This is all that the sensitivity rests on."""
 
 import numpy as np
-from scipy import sparse
+import scipy  # its parts load at their first use
 
 _CELLS_AT_ONCE = 2**22  # so that memory does not grow with the product of the units and the cells
 _COUNT, _SQUARES = 0.1, 0.2  # the weights of a unit's count, and of its squared number of rows with each label
@@ -19,11 +19,13 @@ class UnitBound:
         self.row_weight = rest**0.5 / bound * (1 - 1e-9)  # with room for rounding
 
     def sum(
-        self, counts: sparse.csr_array, encoder: sparse.csr_array, labels: np.ndarray, units: np.ndarray
+        self, counts: "scipy.sparse.csr_array", encoder: "scipy.sparse.csr_array", labels: np.ndarray, units: np.ndarray
     ) -> np.ndarray:
         """`counts`, `labels` and `units` are by row."""
         ids, unit = np.unique(units, return_inverse=True)
-        members = sparse.csr_array((np.ones(len(unit)), (unit, np.arange(len(unit)))), shape=(len(ids), len(unit)))
+        members = scipy.sparse.csr_array(
+            (np.ones(len(unit)), (unit, np.arange(len(unit)))), shape=(len(ids), len(unit))
+        )
         total, scales = np.zeros(encoder.shape[1]), np.ones(len(ids))
         at_once = max(1, _CELLS_AT_ONCE // len(total))
         for start in range(0, len(ids), at_once):

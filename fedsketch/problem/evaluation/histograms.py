@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import ndimage, optimize, sparse
+import scipy  # its parts load at their first use
 
 Observed = tuple[np.ndarray, np.ndarray]  # each row's value and label; a label between 0 and 1 counts partly for both
 
@@ -39,7 +39,7 @@ class Tally:
         running = self.counts.cumsum(2)
         # One fit serves all draws and labels, once each is lifted above the one before.
         lifts = (np.ptp(running) + 1) * np.arange(running[..., 0].size).reshape(*running.shape[:2], 1)
-        fitted = optimize.isotonic_regression((running + lifts).ravel()).x.reshape(running.shape) - lifts
+        fitted = scipy.optimize.isotonic_regression((running + lifts).ravel()).x.reshape(running.shape) - lifts
         return Tally(self.points, np.diff(fitted.clip(0, running[..., -1:].clip(0)), prepend=0), self.rounded)
 
 
@@ -53,17 +53,17 @@ class Histogram(ABC):
     def cells(self) -> int:
         return len(self.weights) * len(self.points)
 
-    def count(self, values: np.ndarray, labels: np.ndarray) -> sparse.csr_array:
+    def count(self, values: np.ndarray, labels: np.ndarray) -> "scipy.sparse.csr_array":
         """A matrix with a row for each row, which holds its part of the counts."""
         places = self._places(values)
         parts = [1.0 - labels, 1.0 * labels] if len(self.weights) == 2 else [np.ones(len(values))]
-        return sparse.hstack([places.multiply(part[:, None]) for part in parts], format="csr")
+        return scipy.sparse.hstack([places.multiply(part[:, None]) for part in parts], format="csr")
 
     @abstractmethod
-    def _places(self, values: np.ndarray) -> sparse.csr_array: ...
+    def _places(self, values: np.ndarray) -> "scipy.sparse.csr_array": ...
 
     @abstractmethod
-    def encoder(self) -> sparse.csr_array:
+    def encoder(self) -> "scipy.sparse.csr_array":
         """The matrix that takes counts to cells of the sum."""
 
     @abstractmethod
@@ -88,11 +88,11 @@ class Binned(Histogram):
         self._factor = np.linalg.cholesky(np.exp(-abs(position[:, None] - position) / reach))
         self._inverse = np.linalg.inv(self._factor)
 
-    def _places(self, values: np.ndarray) -> sparse.csr_array:
-        return sparse.csr_array(sparse.identity(len(self.points)))[np.searchsorted(self._edges, values)]
+    def _places(self, values: np.ndarray) -> "scipy.sparse.csr_array":
+        return scipy.sparse.csr_array(scipy.sparse.identity(len(self.points)))[np.searchsorted(self._edges, values)]
 
-    def encoder(self) -> sparse.csr_array:
-        return sparse.csr_array(sparse.block_diag([weight * self._factor for weight in self.weights]))
+    def encoder(self) -> "scipy.sparse.csr_array":
+        return scipy.sparse.csr_array(scipy.sparse.block_diag([weight * self._factor for weight in self.weights]))
 
     def decode(self, cells: np.ndarray) -> np.ndarray:
         return cells @ self._inverse / np.array(self.weights)[:, None]
@@ -109,15 +109,15 @@ class Logarithmic(Histogram):
         self.points = np.concatenate([-sizes[::-1] if signed else [], [0], sizes])
         self.weights, self._steps = (weight,), steps
 
-    def _places(self, values: np.ndarray) -> sparse.csr_array:
+    def _places(self, values: np.ndarray) -> "scipy.sparse.csr_array":
         points, values = self.points, values.clip(self.points[0], self.points[-1])
         upper = np.searchsorted(points, values).clip(1)
         part = (values - points[upper - 1]) / (points[upper] - points[upper - 1])
         places = np.tile(np.arange(len(values)), 2), np.concatenate([upper - 1, upper])
-        return sparse.csr_array((np.concatenate([1 - part, part]), places), shape=(len(values), len(points)))
+        return scipy.sparse.csr_array((np.concatenate([1 - part, part]), places), shape=(len(values), len(points)))
 
-    def encoder(self) -> sparse.csr_array:
-        return sparse.csr_array(sparse.identity(self.cells)) * self.weights[0]
+    def encoder(self) -> "scipy.sparse.csr_array":
+        return scipy.sparse.csr_array(scipy.sparse.identity(self.cells)) * self.weights[0]
 
     def decode(self, cells: np.ndarray) -> np.ndarray:
         return cells / self.weights[0]
@@ -125,7 +125,7 @@ class Logarithmic(Histogram):
     def occupied(self, counts: np.ndarray, deviation: float) -> np.ndarray:
         """Noise at a point such as 2^40 would swamp any mean, so only points near a clear sign of rows are read."""
         counts, noise, window = counts[0], deviation / self.weights[0], self._steps | 1
-        nearby = ndimage.convolve1d(counts, np.ones(window), mode="constant")
+        nearby = scipy.ndimage.convolve1d(counts, np.ones(window), mode="constant")
         clear = (counts > 5.5 * noise) | (nearby > 5.5 * noise * window**0.5)
-        likely = ndimage.binary_propagation(clear, mask=clear | (nearby > 2 * noise * window**0.5))
-        return ndimage.binary_dilation(likely, iterations=max(self._steps // 4, 1))
+        likely = scipy.ndimage.binary_propagation(clear, mask=clear | (nearby > 2 * noise * window**0.5))
+        return scipy.ndimage.binary_dilation(likely, iterations=max(self._steps // 4, 1))

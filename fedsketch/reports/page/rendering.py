@@ -2,20 +2,23 @@
 
 import functools
 import re
-from typing import Any
-
-import jinja2
+from typing import TYPE_CHECKING, Any
 
 from fedsketch.reports.page import columns, results, wording
 from fedsketch.reports.page.facts import Facts
 from fedsketch.reports.page.templates import TEMPLATES
+
+if TYPE_CHECKING:
+    import jinja2
 
 # Control characters, those that reverse the text around them, and those that UTF-8 cannot hold.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 @functools.cache
-def _environment() -> jinja2.Environment:
+def _environment() -> "jinja2.Environment":
+    import jinja2  # only the end of a run needs it
+
     environment = jinja2.Environment(
         loader=jinja2.DictLoader(TEMPLATES),
         autoescape=True,
