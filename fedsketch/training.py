@@ -67,7 +67,7 @@ def train(
         task = dataclasses.replace(model, score=score, train_size=parsed.examples or model.train_size)
     else:
         require_module(model)
-        if client_datasets is None or loss_fn is None:
+        if client_datasets is None:
             raise FedsketchError("train needs a model with client_datasets and loss_fn, or a Task")
         task = Task.from_datasets(
             model, client_datasets, loss_fn, test_dataset, metrics, parsed.examples, person_ids=person_ids

@@ -45,7 +45,7 @@ PUBLIC = {
     "fedsketch.methods": ["Method", "WorkerMethod"],
     "fedsketch.optim": ["Adam", "Optimizer", "Yogi"],
     "fedsketch.sketchedsgd": ["SketchedModel", "SketchedSGD", "SketchedSum"],
-    "fedsketch.distributed": ["SketchedDPOptimizer", "make_private"],
+    "fedsketch.distributed": ["PrivateTrainer", "SketchedDPOptimizer", "make_private"],
     "fedsketch.engines.flower": ["SketchStrategy", "respond", "respond_with", "serve"],
 }
 PUBLIC_NAMES = [f"{module}.{name}" for module, names in PUBLIC.items() for name in names]

@@ -73,35 +73,6 @@ def differ(a: Tensor, b: Tensor, tolerance: float, floor: float = 0.0) -> bool:
     return bool((a - b)[finite].norm() > tolerance * a[finite].norm() + floor)
 
 
-@contextlib.contextmanager
-def refusing_changes(model: nn.Module) -> Iterator[None]:
-    """State that a forward pass updates would carry one example into the others. Buffers are put back."""
-    slots = [
-        (f"{prefix}.{name}".lstrip("."), module._buffers, name)
-        for prefix, module in model.named_modules()
-        for name in module._buffers
-    ]
-    originals = [owner[name] for _, owner, name in slots]
-    copies = [None if x is None else x.detach().clone() for x in originals]
-    versions = {name: (p, p._version) for name, p in model.named_parameters()}
-    try:
-        yield
-    finally:
-        changed = [name for name, (p, version) in versions.items() if p._version != version]
-        for (label, owner, name), original, copy in zip(slots, originals, copies, strict=True):
-            now = owner[name]
-            if (now is None) != (copy is None) or (now is not None and copy is not None and differ(now, copy, 0)):
-                changed.append(label)
-                owner[name] = original
-                if original is not None and copy is not None:
-                    original.data = copy
-        if changed:
-            raise FedsketchError(
-                f"the forward pass changes {changed[0]!r}, which would carry one example into the others; "
-                "if it is only a cache, run the model once first"
-            )
-
-
 def refuse_hidden_graphs(losses: Tensor) -> None:
     """A reentrant checkpoint builds its graph only inside `backward()`, where no gradient can be asked of it."""
     nodes, seen = [losses.grad_fn], set()
@@ -135,10 +106,13 @@ def refuse_mixed_losses(model: nn.Module, loss_fn: LossFn, batch: Batch, device:
         """False if the loss is random."""
         if differ(losses(take(batch, picks)), losses(take(batch, picks)), 1e-5):
             return False
-        together, alone = both = together_and_alone()
+        together, alone = together_and_alone()
         if not differ(alone, together, *tolerance):
             return True
-        if any(differ(both, together_and_alone(), 1e-5) for _ in range(_REPEATS)):
+        together, alone = both = together_and_alone()  # what a loss remembers of the last pass now repeats too
+        if not differ(alone, together, *tolerance) or any(
+            differ(both, together_and_alone(), 1e-5) for _ in range(_REPEATS)
+        ):
             return False
         place = _mixing_place(model, losses, batch, picks[int((together - alone).abs().nan_to_num(torch.inf).argmax())])
         raise FedsketchError(

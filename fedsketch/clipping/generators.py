@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 
 _DRAWS = ("rand", "randn", "rand_like", "randn_like", "normal", "normal_", "uniform_", "bernoulli", "bernoulli_")
-_MOST_CONSTANT = 2000  # draws in a pass. A loop that draws until it likes the result must end
+_MOST_CONSTANT = 500  # draws in a pass. A loop that draws until it likes the result must end
 _OF_TORCH = frozenset(vars(nn.Module()))
 
 

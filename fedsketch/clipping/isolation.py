@@ -89,14 +89,14 @@ class _Attributes:
 
 
 @contextlib.contextmanager
-def restored(model: nn.Module) -> Iterator[Callable[[], bool]]:
+def restored(model: nn.Module, with_weights: bool = True) -> Iterator[Callable[[], bool]]:
     """Whatever changes inside is put back: weights, buffers, and the modules' attributes with three levels below.
 
     What is yielded tells whether any of it has changed so far, but for a write to a weight's `.data`.
     """
     state = _Attributes(model)
     others = [x for x in (*model.buffers(), *state.tensors) if not x.is_inference()]
-    bound = [(x, x.data) for x in (*model.parameters(), *others)]
+    bound = [(x, x.data) for x in (*(model.parameters() if with_weights else ()), *others)]
     loose, versions = [(x, x._version, x.data) for x in others], [(p, p._version) for p in model.parameters()]
     try:
         for x, data in bound:  # frozen weights too, since there is no sure way to see a write coming

@@ -9,16 +9,16 @@ State that is meant to follow the examples, such as a running mean, would thus n
 
 import contextlib
 import itertools
-import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from fedsketch.clipping import checks
-from fedsketch.clipping.batches import Batch, LossFn, mapped, size_of, take, tensors_of
-from fedsketch.clipping.generators import same_draws_outside_torch
+from fedsketch.clipping.batches import Batch, LossFn, form_of, mapped, size_of, take, tensors_of
+from fedsketch.clipping.generators import GlobalDraws, same_draws_outside_torch
+from fedsketch.clipping.isolation import restored
 from fedsketch.clipping.made_up import examples_like
 from fedsketch.clipping.model import refuse_mixing_modules
 from fedsketch.errors import FedsketchError
@@ -103,7 +103,7 @@ def _undone(model: nn.Module) -> Iterator[Changes]:
     parameters = {(m, name): p for m in model.modules() for name, p in m._parameters.items() if p is not None}
     by_size = sorted(set(parameters.values()), key=lambda p: p.nbytes)
     totals = itertools.accumulate(p.nbytes for p in by_size)
-    copied = {p for p, total in zip(by_size, totals, strict=True) if total <= _WATCHED_BYTES}
+    copied: set[Tensor] = {p for p, total in zip(by_size, totals, strict=True) if total <= _WATCHED_BYTES}
     tensors = {slot: x for slot, x in (bindings.buffers | parameters).items() if x is not None}
     copied |= {x for slot, x in tensors.items() if slot not in parameters}
     starts = {x: (x.data, _version(x)) for x in tensors.values()}
@@ -149,14 +149,17 @@ def buffers_kept(model: nn.Module) -> Iterator[None]:
 
 def _changes(model: nn.Module, loss_fn: LossFn, batch: Batch, seed: int = 0) -> Changes | None:
     """What a pass would change, or None if the model fails on the batch."""
-    trainable, device = {p: p._version for p in model.parameters() if p.requires_grad}, tensors_of(batch)[0].device
+    trainable: dict[Tensor, int] = {p: p._version for p in model.parameters() if p.requires_grad}
+    device = tensors_of(batch)[0].device
     try:
         with checks.same_draws(device), same_draws_outside_torch(), _undone(model) as changes, torch.enable_grad():
             torch.default_generator.manual_seed(seed)
             loss_fn(model, mapped(batch, torch.clone))
     except Exception:  # if the batch is real, its own pass will say why
         return None
-    if written := [slot for slot in changes if (p := _held_in(slot)) in trainable and p._version != trainable[p]]:
+    if written := [
+        slot for slot in changes if (p := _held_in(slot)) is not None and trainable.get(p, _version(p)) != _version(p)
+    ]:
         raise FedsketchError(
             f"the forward pass changes {_label(model, written)!r}, which is being trained: do that after the "
             "optimizer's step, or use a parametrization"
@@ -188,6 +191,30 @@ def refuse_state_of_examples(model: nn.Module, loss_fn: LossFn, like: Batch) -> 
     moving_state(model, loss_fn, _made_up(like, seed=1))
 
 
+def _refuse_memory(model: nn.Module, loss_fn: LossFn, rows: Batch) -> None:
+    """Plain attributes are not held, so the losses must not depend on what an earlier pass has left in them."""
+    device = tensors_of(rows)[0].device
+
+    def losses(batch: Batch) -> Tensor:
+        with checks.same_draws(device), same_draws_outside_torch(), GlobalDraws():
+            return loss_fn(model, mapped(batch, torch.clone)).detach()
+
+    def after(earlier: Batch) -> Tensor:
+        with restored(model, with_weights=False), _undone(model):
+            losses(earlier)
+            return losses(rows)
+
+    try:
+        first, again, other = after(rows), after(rows), after(_made_up(rows, size_of(rows)))
+    except Exception:
+        return
+    if checks.differ(first, other, 1e-5) and not checks.differ(first, again, 1e-6):
+        raise FedsketchError(
+            "the model keeps something of one batch in an attribute, and the next one's loss depends on it. That would "
+            "carry an example into later ones: reset it at the start of each pass"
+        )
+
+
 class HeldState:
     """Inside `holding`, each call of `loss` finds the model's state as it was, and so does whoever comes afterwards."""
 
@@ -207,7 +234,11 @@ class HeldState:
         is_checked = modes not in self._checked_modes or self._calls in _CHECKED_CALLS
         if is_checked:
             refuse_mixing_modules(model)
-            self._moving |= moving_state(model, self._loss_fn, batch)
+            with restored(model, with_weights=False) as keeps_state:
+                self._moving |= moving_state(model, self._loss_fn, batch)
+                has_memory = keeps_state()
+            if has_memory:
+                _refuse_memory(model, self._loss_fn, take(batch, slice(_ROWS)))
             self._checked_modes.add(modes)
         try:
             with _undone(model) if is_checked else _refusing_writes(model) as written, self._lending():
@@ -266,42 +297,54 @@ class HeldState:
                     module._buffers[name] = x.detach().clone()
 
 
-class SteppedState:
-    """Moves a model's state as one forward pass for each step would. `with_weights` includes those that train."""
+def may_have_state(model: nn.Module) -> bool:
+    """Whether it has a buffer or a frozen parameter. One that a pass adds is a cache."""
+    return any(not x.requires_grad for x in itertools.chain(model.buffers(), model.parameters()))
 
-    def __init__(self, model: nn.Module, loss_fn: LossFn, with_weights: bool) -> None:
-        self._model, self._loss_fn, self._with_weights = model, loss_fn, with_weights
+
+class SteppedState:
+    """Moves a model's buffers and frozen parameters as one forward pass for each step would."""
+
+    def __init__(self, model: nn.Module, loss_fn: LossFn) -> None:
+        self._model, self._loss_fn = model, loss_fn
+        self._like: Batch | None = None  # the first form that the model took, with no rows
+        self._tried: set[Hashable] = set()
         self._is_cache: dict[Slot, bool] = {}
         self._quiet_modes: set[tuple[bool, ...]] = set()  # in which the last pass moved nothing
-        self.steps = 0
+        self._steps = 0
 
-    def step(self, like: Batch) -> None:
-        """Reads only the form of `like`, and keeps nothing that depends on it."""
-        model, self.steps = self._model, self.steps + 1
-        modes = tuple(module.training for module in model.modules())
-        if modes in self._quiet_modes and self.steps not in _CHECKED_CALLS:
-            return
-        changes = _changes(model, self._loss_fn, _made_up(like), self.steps)
-        if changes is None and not all(self._is_cache.values()):
-            warnings.warn("the model fails on made-up examples, so its buffers stay as they are", stacklevel=1)
-        changes = changes or {}
+    def step_to(self, steps: int, like: Batch) -> None:
+        """Reads only the form of `like`, and keeps nothing in the model that depends on it."""
+        if self._like is None and form_of(like) not in self._tried and may_have_state(self._model):
+            self._tried.add(form_of(like))
+            if _changes(self._model, self._loss_fn, _made_up(like)) is not None:
+                self._like = take(like, [])
+        while self._like is not None and self._steps < steps:
+            self._steps += 1
+            modes = tuple(module.training for module in self._model.modules())
+            if modes not in self._quiet_modes or self._steps in _CHECKED_CALLS:
+                (self._quiet_modes.discard if self._step(self._like) else self._quiet_modes.add)(modes)
+
+    def _step(self, like: Batch) -> bool:
+        """Whether anything moved."""
+        changes = _changes(self._model, self._loss_fn, _made_up(like), self._steps) or {}
         if changes.keys() - self._is_cache.keys():
             caches = self._caches(changes, like)
             self._is_cache |= {slot: self._is_cache.get(slot, False) or slot in caches for slot in changes}
-        kept = [(_held_in(slot), x) for slot, x in changes.items() if not self._is_cache[slot]]
-        for own, x in kept:
-            if own is None or x is None or own.shape != x.shape:
-                continue
-            if self._with_weights or not own.requires_grad:
+        has_moved = False
+        for slot, x in changes.items():
+            own = None if self._is_cache[slot] else _held_in(slot)
+            if own is not None and x is not None and own.shape == x.shape and not own.requires_grad:
                 own.data.copy_(x)
-        (self._quiet_modes.discard if kept else self._quiet_modes.add)(modes)
+                has_moved = True
+        return has_moved
 
     def _caches(self, changes: Changes, like: Batch) -> set[Slot]:
         """What follows the examples' lengths, which may be private, or their values."""
         shapes = {slot: [getattr(x, "shape", None) for x in (new, _held_in(slot))] for slot, new in changes.items()}
         caches = {slot for slot, (new, old) in shapes.items() if new != old or new is None}
         for others in (_made_up(like, seed=1), *_of_other_lengths(like)) if caches != changes.keys() else ():
-            found = _changes(self._model, self._loss_fn, others, self.steps)
+            found = _changes(self._model, self._loss_fn, others, self._steps)
             caches |= set() if found is None else _differing(changes, found)
         return caches
 

@@ -67,7 +67,9 @@ class PoissonLoader:
     An empty batch is served like any other: leaving it out would show that it was empty.
     """
 
-    def __init__(self, loader: DataLoader, ranks: Ranks, steps_left: Callable[[], int], device: torch.device) -> None:
+    def __init__(
+        self, loader: DataLoader, ranks: Ranks, steps_left: Callable[[], int], device: Callable[[], torch.device]
+    ) -> None:
         if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
             raise FedsketchError("Poisson sampling needs a DataLoader over a data set that can be indexed")
         self.examples = len(loader.dataset)  # type: ignore[arg-type]
@@ -97,7 +99,7 @@ class PoissonLoader:
         steps, given = min(len(self), self._steps_left()), self._loader
         draws = (self._share[Source().poisson_sample(len(self._share), self.rate)].tolist() for _ in range(steps))
         # Workers do not use the model's GPU, and may not touch it after a fork.
-        collator = Collator(given.dataset, given.collate_fn, None if given.num_workers else self._device)
+        collator = Collator(given.dataset, given.collate_fn, None if given.num_workers else self._device())
         loader = DataLoader(
             collator,
             batch_size=None,

@@ -19,7 +19,7 @@ def fields_of(batch: Batch) -> dict[Hashable, Tensor]:
 
 
 def rebuilt(batch: Batch, tensors: Sequence[Tensor]) -> Batch:
-    """A batch that holds `tensors`. A mapping keeps its type, such as a tokenizer's with its `to(device)`."""
+    """A batch that holds `tensors`. Any mapping that can be written to keeps its type."""
     if not isinstance(batch, MutableMapping):
         return with_tensors(batch, tensors)
     batch = copy.copy(batch)

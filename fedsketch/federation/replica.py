@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fedsketch import kernels
 from fedsketch.clipping.batches import Batch, mapped, take
 from fedsketch.clipping.model import for_training, refuse_mixing_modules, trainable
-from fedsketch.clipping.state import SteppedState
+from fedsketch.clipping.state import SteppedState, may_have_state
 from fedsketch.errors import FedsketchError
 from fedsketch.federation import wire
 from fedsketch.federation.compressed import Compressed
@@ -66,9 +66,8 @@ class Replica:
                 p.data = run.view(p.shape)
             else:
                 self._rounded.append((p, run.view(p.shape)))
-        has_state = any(not x.requires_grad for x in (*self.model.parameters(), *self.model.buffers()))
-        self.may_move_state = has_state and not first_weights_are_public(task)  # no built-in model does
-        self._model_state = SteppedState(self.model, task.loss, with_weights=False)
+        self.may_move_state = may_have_state(self.model) and not first_weights_are_public(task)  # no built-in's moves
+        self._model_state = SteppedState(self.model, task.loss)
         self._form: Batch | None = None
         self.round = 0  # the one that is under way, or next
         self.applied = 0  # how many broadcasts it has applied: an abandoned round has none
@@ -96,8 +95,8 @@ class Replica:
         self._form = mapped(take(like, slice(0)), lambda x: x.to(self.device))
 
     def _move_state(self) -> None:
-        while self._form is not None and self._model_state.steps < self.applied:
-            self._model_state.step(self._form)
+        if self._form is not None:
+            self._model_state.step_to(self.applied, self._form)
 
     def aim(self, notes: Tensors | None = None) -> None:
         """Aims the sketch, if the method's is aimed: as the server's `notes` say, or on the server without any.

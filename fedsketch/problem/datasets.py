@@ -14,8 +14,10 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 from fedsketch.clipping.batches import Batch, take
 from fedsketch.errors import FedsketchError
 from fedsketch.privacy.stages import row_ids
+from fedsketch.problem.hugging_face import Columns
 
 _TARGETS = ("label", "labels", "target")
+_AS_THEY_ARE = Columns()
 _ONE_TYPE = ContextVar("one_type", default=False)
 
 
@@ -59,11 +61,16 @@ def _length(dataset: Any, who: str) -> int:
 def _stacked(values: Sequence[Any], what: str) -> Tensor:
     first = values[0]
     if not isinstance(first, Tensor | np.ndarray | np.number | np.bool_ | list | tuple | int | float):
-        raise FedsketchError(f"{what} holds a {type(first).__name__}: give the data set a transform that makes tensors")
+        raise FedsketchError(
+            f"{what} holds a {type(first).__name__}: remove it, or give the data set a transform that makes tensors"
+        )
     try:
         stack = torch.stack(list(values)) if isinstance(first, Tensor) else torch.as_tensor(np.array(values))
     except (RuntimeError, TypeError, ValueError) as error:
-        raise FedsketchError(f"{what} must hold numbers, in the same shape for each example: {error}") from None
+        raise FedsketchError(
+            f"{what} must hold numbers, in the same shape for each example (pad texts to one public length, as "
+            f"padding='max_length' does): {error}"
+        ) from None
     if _ONE_TYPE.get() and len(types := set(map(_type_of, values))) > 1:
         raise FedsketchError(f"{what} mixes the types {' and '.join(sorted(types))}: give every example the same one")
     return stack.float() if stack.is_floating_point() and not isinstance(first, Tensor) else stack.detach()
@@ -76,7 +83,7 @@ def _whole_tensors(dataset: Any) -> tuple[Tensor, ...] | None:
     return dataset.tensors if type(dataset) is TensorDataset and len(dataset.tensors) > 1 else None
 
 
-def read(dataset: Any, who: str) -> Batch | None:
+def read(dataset: Any, who: str, columns: Columns = _AS_THEY_ARE) -> Batch | None:
     """All the examples, or None if there are none."""
     size = _length(dataset, who)
     if size == 0:
@@ -86,11 +93,14 @@ def read(dataset: Any, who: str) -> Batch | None:
     items = [dataset[i] for i in range(size)]
     first = items[0]
     if isinstance(first, Mapping):
-        if len(first) < 2 or sum(key in first for key in _TARGETS) != 1:
-            raise FedsketchError(f"{who} needs inputs and one of the columns {_TARGETS}, but has {tuple(first)}")
         if not all(isinstance(item, Mapping) and list(item) == list(first) for item in items):
             raise FedsketchError(f"the examples of {who} differ in their columns, or their order: give all the same")
-        return {key: _stacked([item[key] for item in items], f"column {key!r} of {who}") for key in first}
+        used = columns.used(list(first), _TARGETS)
+        batch = {key: _stacked([item[key] for item in items], f"column {key!r} of {who}") for key in used}
+        batch = columns.completed(batch, _TARGETS)
+        if len(batch) < 2 or sum(key in batch for key in _TARGETS) != 1:
+            raise FedsketchError(f"{who} needs inputs and one of the columns {_TARGETS}, but has {tuple(first)}")
+        return batch
     if not all(isinstance(item, tuple | list) and len(item) == len(first) > 1 for item in items):
         raise FedsketchError(f"each example of {who} must be (input, target), or a dict with a 'label'")
     return tuple(_stacked(values, f"field {i} of {who}") for i, values in enumerate(zip(*items, strict=True)))
@@ -115,13 +125,16 @@ class _Seeded:
 class ClientDatasets:
     """Keeps no examples. A sequence or a mapping that makes its data sets on demand stays lazy."""
 
-    def __init__(self, datasets: Sequence[Any] | Mapping[str, Any], sample: Batch | None) -> None:
+    def __init__(
+        self, datasets: Sequence[Any] | Mapping[str, Any], sample: Batch | None, columns: Columns = _AS_THEY_ARE
+    ) -> None:
         if isinstance(datasets, Dataset | DataLoader) or not isinstance(datasets, Sized):
             raise FedsketchError(
                 f"client_datasets must be a list or a dict with a data set for each client, "
                 f"not a {type(datasets).__name__}"
             )
         self._datasets: Any = datasets
+        self._columns = columns
         # Sorted, so that processes that list the clients in different orders still number them alike.
         self.keys: Sequence[Any] = sorted(datasets, key=str) if isinstance(datasets, Mapping) else range(len(datasets))
         self._nothing = None if sample is None else take(sample, [])
@@ -144,7 +157,7 @@ class ClientDatasets:
         dataset = self._datasets[self.keys[client]]
         if tensors := _whole_tensors(dataset):
             return row_ids(tensors)
-        batch = read(_Seeded(dataset), f"client {self.keys[client]}")
+        batch = read(_Seeded(dataset), f"client {self.keys[client]}", self._columns)
         return torch.zeros(0, dtype=torch.int64) if batch is None else row_ids(batch)
 
     def data(self, client: int) -> Batch:
@@ -159,4 +172,4 @@ class ClientDatasets:
         return self._nothing
 
     def _read(self, key: Any) -> Batch | None:
-        return read(self._datasets[key], f"client {key}")
+        return read(self._datasets[key], f"client {key}", self._columns)

@@ -10,14 +10,23 @@ from torch import Tensor, nn
 from fedsketch.clipping.batches import Batch
 from fedsketch.errors import FedsketchError
 from fedsketch.problem.datasets import split
+from fedsketch.problem.hugging_face import arguments_of, decoder_inputs
 
 OutputFn = Callable[[Any, Tensor], Any]  # of (outputs, targets)
 
 
+def inputs_for(model: nn.Module, batch: Batch) -> tuple[tuple[Tensor, ...], dict[str, Tensor], Tensor]:
+    """As `split`, but one of Hugging Face's models gets even a single column by its name."""
+    args, kwargs, targets = split(batch)
+    if args and isinstance(batch, Mapping) and (names := arguments_of(model) & batch.keys() - {"labels"}):
+        return (), {name: batch[name] for name in names}, targets
+    return args, kwargs, targets
+
+
 def predict(model: nn.Module, batch: Batch) -> tuple[Any, Tensor]:
     """The outputs and the targets. A Hugging Face model's output stands for its logits."""
-    args, kwargs, targets = split(batch)
-    outputs = model(*args, **kwargs)
+    args, kwargs, targets = inputs_for(model, batch)
+    outputs = model(*args, **kwargs, **(decoder_inputs(model, kwargs, targets) if len(args) < 3 else {}))
     is_hugging_face = dataclasses.is_dataclass(outputs) and isinstance(outputs, Mapping) and "logits" in outputs
     return outputs["logits"] if is_hugging_face else outputs, targets
 

@@ -1,6 +1,6 @@
 """What the round needs to know about a learning problem."""
 
-import copy
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,14 +9,20 @@ from typing import Any
 from torch import Tensor, nn
 
 from fedsketch.clipping.batches import Batch, LossFn
+from fedsketch.clipping.model import copy_of
 from fedsketch.errors import FedsketchError
 from fedsketch.problem.datasets import ClientDatasets, read
+from fedsketch.problem.hugging_face import Columns, arguments_of
 from fedsketch.problem.metrics import Metric
-from fedsketch.problem.objective import Objective
+from fedsketch.problem.objective import Objective, OwnObjective
 from fedsketch.problem.outputs import OutputFn
 from fedsketch.problem.people import People
 from fedsketch.problem.recipe import Recipe
 from fedsketch.problem.scorer import Score
+
+
+def _takes_labels(model: nn.Module) -> bool:
+    return "labels" in (arguments_of(model) or inspect.signature(model.forward).parameters)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +63,7 @@ class Task:
         cls,
         model: nn.Module | Callable[[], nn.Module],
         client_datasets: Sequence[Any] | Mapping[str, Any],
-        loss_fn: OutputFn,
+        loss_fn: OutputFn | None = None,
         test_dataset: Any = None,
         metrics: Mapping[str, Metric] | None = None,
         examples: int | None = None,
@@ -68,20 +74,24 @@ class Task:
 
         `model` is a module, which is copied, or a function that builds one. `loss_fn` takes (outputs, targets). So
         does each of `metrics`, unless it is an object with `update`, `compute` and `reset`, as torchmetrics' are.
+        Without `loss_fn` the model's own loss is used, which it must return when it is given `labels`.
         `examples` declares the number of training examples, so that nobody has to count them.
         `person_ids` is laid out like `client_datasets`, with an id for each example. The unit is then the person, and
         `examples` counts people.
         """
         if not callable(model):
             raise FedsketchError(f"model must be a module or a function that builds one, not a {type(model).__name__}")
-        objective = Objective(loss_fn, metrics or {})
-        test_data = None if test_dataset is None else read(test_dataset, "the test set")
+        if loss_fn is None and isinstance(model, nn.Module) and not _takes_labels(model):
+            raise FedsketchError("the model takes no labels and so has no loss of its own: it needs a loss_fn")
+        objective = OwnObjective(metrics or {}) if loss_fn is None else Objective(loss_fn, metrics or {})
+        columns = Columns.of(model)
+        test_data = None if test_dataset is None else read(test_dataset, "the test set", columns)
         if test_dataset is not None and test_data is None:
             raise FedsketchError("the test set is empty: pass None to train without one")
-        clients = ClientDatasets(client_datasets, test_data)
+        clients = ClientDatasets(client_datasets, test_data, columns)
         people = None if person_ids is None else People(person_ids, clients)
         return cls(
-            build_model=partial(copy.deepcopy, model) if isinstance(model, nn.Module) else model,
+            build_model=partial(copy_of, model) if isinstance(model, nn.Module) else model,
             loss=objective.loss,
             score=objective.score,
             client_data=clients.data,
@@ -90,5 +100,5 @@ class Task:
             test_data=test_data,
             client_name=clients.name,
             person_ids=people.ids if people else None,
-            recipe=Recipe(one_output=objective.one_output, row_ids=clients.row_ids),
+            recipe=Recipe(one_output=objective.one_output, row_ids=clients.row_ids, check_loss=objective.check_loss),
         )

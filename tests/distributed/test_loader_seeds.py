@@ -55,7 +55,7 @@ def first_batches(loader, count):
 
 
 def private(loader):
-    return PoissonLoader(loader, Ranks(), lambda: 1, torch.device("cpu"))
+    return PoissonLoader(loader, Ranks(), lambda: 1, lambda: torch.device("cpu"))
 
 
 @pytest.mark.parametrize(
