@@ -1,4 +1,4 @@
-"""The orthonormal DCT-II of a float64 vector, and its inverse.
+"""The orthonormal DCT-II of each row of a float64 array, and its inverse.
 
 A table's length is whatever its layout gives, and often has a large prime factor. SciPy then takes about ten times as
 long as for a round length. Here the transform is a Fourier transform of half as many outputs (Makhoul 1980), and that a
@@ -16,12 +16,12 @@ _SMALL_PRIMES = math.factorial(200)  # SciPy is faster if these are all of a len
 
 
 def dct(x: np.ndarray) -> np.ndarray:
-    plan = _plan(len(x))
+    plan = _plan(x.shape[-1])
     return plan.forward(x) if plan else fft.dct(x, norm="ortho")
 
 
 def idct(y: np.ndarray) -> np.ndarray:
-    plan = _plan(len(y))
+    plan = _plan(y.shape[-1])
     return plan.backward(y) if plan else fft.idct(y, norm="ortho")
 
 
@@ -36,11 +36,12 @@ class _Fourier:
         self._before, self._after, self._spectrum = chirp[:inputs], chirp[:outputs], fft.fft(kernel)
 
     def __call__(self, z: np.ndarray) -> np.ndarray:
-        padded = np.zeros(len(self._spectrum), complex)
-        np.multiply(z, self._before, out=padded[: len(z)])
+        padded = np.empty((*z.shape[:-1], len(self._spectrum)), complex)
+        np.multiply(z, self._before, out=padded[..., : z.shape[-1]])
+        padded[..., z.shape[-1] :] = 0
         spectrum = fft.fft(padded, overwrite_x=True)
         spectrum *= self._spectrum
-        return fft.ifft(spectrum, overwrite_x=True)[: len(self._after)] * self._after
+        return fft.ifft(spectrum, overwrite_x=True)[..., : len(self._after)] * self._after
 
 
 class _Odd:
@@ -65,15 +66,15 @@ class _Odd:
         return self._back(conjugate * self._turns).real
 
     def forward(self, x: np.ndarray) -> np.ndarray:
-        turned = self._turned(np.concatenate([x[::2], x[1::2][::-1]]))
-        return np.concatenate([turned.real, -turned.imag[self._size - self._half : 0 : -1]])
+        turned = self._turned(np.concatenate([x[..., ::2], x[..., 1::2][..., ::-1]], -1))
+        return np.concatenate([turned.real, -turned.imag[..., self._size - self._half : 0 : -1]], -1)
 
     def backward(self, y: np.ndarray) -> np.ndarray:
         """The transpose of each step of `forward`, from the last to the first."""
-        conjugate, x, evens = y[: self._half].astype(complex), np.empty(self._size), (self._size + 1) // 2
-        conjugate.imag[self._size - self._half : 0 : -1] = y[self._half :]
+        conjugate, x, evens = y[..., : self._half].astype(complex), np.empty(y.shape), (self._size + 1) // 2
+        conjugate.imag[..., self._size - self._half : 0 : -1] = y[..., self._half :]
         v = self._transposed(conjugate)
-        x[::2], x[1::2] = v[:evens], v[: evens - 1 : -1]
+        x[..., ::2], x[..., 1::2] = v[..., :evens], v[..., : evens - 1 : -1]
         return x
 
 
@@ -87,10 +88,10 @@ class _Even(_Odd):
 
     def _turned(self, v: np.ndarray) -> np.ndarray:
         z = self._there(v.view(complex))
-        return self._own * z + self._mirrored * z[::-1].conj()
+        return self._own * z + self._mirrored * z[..., ::-1].conj()
 
     def _transposed(self, conjugate: np.ndarray) -> np.ndarray:
-        return self._back(self._own * conjugate + (self._mirrored * conjugate)[::-1].conj()).conj().view(float)
+        return self._back(self._own * conjugate + (self._mirrored * conjugate)[..., ::-1].conj()).conj().view(float)
 
 
 @functools.lru_cache(maxsize=2)

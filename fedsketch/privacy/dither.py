@@ -7,12 +7,14 @@ post-processing. Clamping to the grid's range never widens the distance between 
 """
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedsketch.kernels.reference import wide
 from fedsketch.privacy.cosines import dct, idct
 from fedsketch.privacy.randomness import keystream
 
@@ -34,25 +36,34 @@ class Dither:
 
     def encode(self, table: Tensor, key: bytes) -> Tensor:
         """Integers from 0 to 2^bits - 1."""
-        with np.errstate(all="ignore"):  # no warning may tell of the table
-            steps = self._rotated(table.to("cpu", torch.float64, copy=True).numpy(force=True), key)
+        return self.encode_each([table], [key])[0]
+
+    def encode_each(self, tables: Sequence[Tensor], keys: Sequence[bytes]) -> Tensor:
+        """A row for each table. Several take less time together than one by one."""
+        with np.errstate(all="ignore"):  # no warning may tell of a table
+            steps = self.rotated(np.array([wide(x).numpy(force=True) for x in tables], np.float64), keys)
             steps /= self.step
             steps += self._top / 2
             steps.clip(0, self._top, out=steps)
-            steps += _uniform(key, len(steps))
+            for row, key in zip(steps, keys, strict=True):
+                row += _uniform(key, len(row))
             return torch.from_numpy(steps.astype(np.int32))
 
     def decode(self, levels: Tensor, key: bytes) -> Tensor:
+        return torch.from_numpy(self.rotated_back(self.subtracted(levels, key)[None], [key])[0])
+
+    def subtracted(self, levels: Tensor, key: bytes) -> np.ndarray:
+        """The first half of `decode`. It has the norm of the result."""
         steps = levels.numpy(force=True) - _uniform(key, levels.numel())
         steps -= self._top / 2 - 0.5
         steps *= self.step
-        return torch.from_numpy(self._rotated_back(steps, key))
+        return steps
 
-    def _rotated(self, table: np.ndarray, key: bytes) -> np.ndarray:
-        return table
+    def rotated(self, tables: np.ndarray, keys: Sequence[bytes]) -> np.ndarray:
+        return tables
 
-    def _rotated_back(self, table: np.ndarray, key: bytes) -> np.ndarray:
-        return table
+    def rotated_back(self, tables: np.ndarray, keys: Sequence[bytes]) -> np.ndarray:
+        return tables
 
 
 class RotatedDither(Dither):
@@ -63,13 +74,16 @@ class RotatedDither(Dither):
     rotation the argument above holds as it stands. The signs come from another stream than the dither.
     """
 
-    def _rotated(self, table: np.ndarray, key: bytes) -> np.ndarray:
-        return dct(table * _signs(key, len(table)))
+    def rotated(self, tables: np.ndarray, keys: Sequence[bytes]) -> np.ndarray:
+        return dct(_signed(tables, keys))
 
-    def _rotated_back(self, table: np.ndarray, key: bytes) -> np.ndarray:
-        return idct(table) * _signs(key, len(table))
+    def rotated_back(self, tables: np.ndarray, keys: Sequence[bytes]) -> np.ndarray:
+        return _signed(idct(tables), keys)
 
 
-def _signs(key: bytes, count: int) -> np.ndarray:
-    words = keystream(hashlib.sha256(b"signs" + key).digest(), -(-count // 64))
-    return _SIGNS.take(words.view(np.uint8), axis=0).ravel()[:count]
+def _signed(tables: np.ndarray, keys: Sequence[bytes]) -> np.ndarray:
+    """In place."""
+    for row, key in zip(tables, keys, strict=True):
+        words = keystream(hashlib.sha256(b"signs" + key).digest(), -(-len(row) // 64))
+        row *= _SIGNS.take(words.view(np.uint8), axis=0).ravel()[: len(row)]
+    return tables

@@ -12,6 +12,7 @@ from fedsketch import FedsketchError
 from fedsketch.federation import wire
 from fedsketch.privacy import cosines
 from fedsketch.privacy.dither import Dither, RotatedDither
+from fedsketch.privacy.mechanisms.central import Dithered
 from fedsketch.privacy.randomness import keystream
 from tests.wiring import ask, encoding_of, federation_on, settings_of, tables_in, toy_task, wide_task
 
@@ -70,9 +71,9 @@ def test_a_rotated_table_is_clamped_without_widening_a_distance_and_its_error_is
     assert unrotated.abs().max() > 0.6
 
 
-@pytest.mark.parametrize("size", [1, 1024, 1031, 2 * 1031, 4 * 1031, 3 * 1031, 11442, 2 * 500_009])
+@pytest.mark.parametrize("size", [1, 1024, 1031, 2 * 1031, 4 * 1031, 3 * 1031, 11442, 2 * 100_003])
 def test_the_cosine_transform_and_its_inverse_are_scipys(size):
-    x = np.random.default_rng(size).standard_normal(size)
+    x = np.random.default_rng(size).standard_normal((2, size))
     np.testing.assert_allclose(cosines.dct(x), fft.dct(x, norm="ortho"), atol=1e-12, rtol=0)
     np.testing.assert_allclose(cosines.idct(x), fft.idct(x, norm="ortho"), atol=1e-12, rtol=0)
 
@@ -84,6 +85,22 @@ def test_a_rotated_upload_is_that_of_the_wire_format():
     steps = fft.dct(np.where(bits[: len(table)], -table, table), norm="ortho") / 0.1 + 7.5
     levels = np.floor(steps.clip(0, 15) + keystream(key, 1031).view("<u4") / 2**32)
     assert dither.encode(torch.from_numpy(table), key).tolist() == levels.tolist()
+
+
+@pytest.mark.parametrize("rotates", [False, True])
+def test_uploads_that_are_summed_a_few_at_a_time_are_each_decoded_and_projected_alone(rotates):
+    cells, clients, limit = 2 * 1031, range(19), 9.0
+    encoding = Dithered((RotatedDither if rotates else Dither)(0.1, 4), cells, lambda client: bytes([client % 7]) * 32)
+    tables = list(torch.randn(len(clients), cells) * torch.linspace(0.1, 0.3, len(clients))[:, None])
+    uploads = [x | {"count": torch.ones(1)} for x in encoding.encode_each(tables, clients)]
+    assert all(uploads[i]["table"].equal(encoding.encode(tables[i], i)["table"]) for i in clients)
+    exchange = encoding.summing(clients, uploads[0], lambda _: {"table": limit}, encoding.decode(uploads[0]))
+    assert exchange.add(0, uploads[0] | {"count": torch.tensor([math.nan])}) == "non_finite"
+    assert not any(map(exchange.add, clients, uploads)) and 0 < len(exchange.excess) < len(clients)
+    decoded = torch.stack([encoding.decode(upload)["table"] for upload in uploads])
+    expected = (decoded * (limit / decoded.norm(dim=1, keepdim=True)).clamp(max=1)).sum(0)
+    torch.testing.assert_close(exchange.total["table"], expected, atol=1e-12, rtol=0)
+    assert exchange.total["count"] == len(clients)
 
 
 def test_uploads_are_rotated_where_4_bits_are_the_default_or_where_that_is_asked_for():

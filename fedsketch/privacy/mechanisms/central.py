@@ -2,8 +2,9 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,13 +13,14 @@ from fedsketch.privacy.correlated import CorrelatedNoise
 from fedsketch.privacy.dither import Dither, RotatedDither
 from fedsketch.privacy.mechanisms.base import Spec
 from fedsketch.privacy.mechanisms.encodings import Encoding, joined, split
-from fedsketch.privacy.mechanisms.exchange import Tensors
+from fedsketch.privacy.mechanisms.exchange import Limits, PlainSum, Tensors
 from fedsketch.privacy.mechanisms.plain import PlainMechanism
 from fedsketch.privacy.secure_sum.messages import to_bytes, to_tensor
 from fedsketch.sketch.quantising import pack, unpack
 
 _ROUNDING_SHARES = {4: 0.02, 8: 0.002, 16: 1e-6}  # the variance that dither adds to the sum, over the noise's
 _ALIGNMENT = 0.1  # how much a client's examples are taken to have in common
+_AT_ONCE = 1 << 17  # cells of several clients that are rotated together, so that they stay in the cache
 
 
 class Dithered(Encoding):
@@ -27,22 +29,64 @@ class Dithered(Encoding):
     def __init__(self, dither: Dither, cells: int, key_of: Callable[[int | None], bytes]) -> None:
         super().__init__(dither.bits)
         self.dither, self._cells, self._key_of = dither, cells, key_of
+        self.at_once = max(1, _AT_ONCE // max(cells, _AT_ONCE // 16))
 
     def encode(self, sketch: Tensor, client: int | None) -> Tensors:
-        key = self._key_of(client)
-        return {"table": pack(self.dither.encode(sketch, key) - 2 ** (self.bits - 1), self.bits), "key": to_tensor(key)}
+        return self.encode_each([sketch], [client])[0]
+
+    def encode_each(self, sketches: Sequence[Tensor], clients: Sequence[int | None]) -> list[Tensors]:
+        keys = list(map(self._key_of, clients))
+        levels = self.dither.encode_each(sketches, keys).sub_(2 ** (self.bits - 1))
+        return [{"table": pack(row, self.bits), "key": to_tensor(key)} for row, key in zip(levels, keys, strict=True)]
 
     def decode(self, upload: Tensors) -> Tensors:
+        parts = self.still_rotated(upload)
+        table = self.dither.rotated_back(parts["table"].numpy()[None], [to_bytes(upload["key"])])[0]
+        return parts | {"table": torch.from_numpy(table).to(upload["table"].device)}
+
+    def still_rotated(self, upload: Tensors) -> Tensors:
+        """The upload without its dither, with the table on the CPU."""
         parts = dict(upload)
-        levels = unpack(parts["table"])[: self._cells].to(torch.int32) + 2 ** (self.bits - 1)
-        sketch = self.dither.decode(levels, to_bytes(parts.pop("key")))
-        return parts | {"table": sketch.to(levels.device)}
+        levels = unpack(parts["table"].cpu())[: self._cells].to(torch.int32).add_(2 ** (self.bits - 1))
+        return parts | {"table": torch.from_numpy(self.dither.subtracted(levels, to_bytes(parts.pop("key"))))}
+
+    def summing(self, cohort: Sequence[int], example: Tensors, limits: Limits, decoded: Tensors) -> PlainSum:
+        return _DitheredSum(self, cohort, example, limits, decoded)
 
     def rounded(self, norm: float) -> float:
         return norm + self.dither.step / 2 * math.sqrt(self._cells)
 
     def variance(self, noise: float, present: int) -> float:
         return present * self.dither.step**2 / 12
+
+
+class _DitheredSum(PlainSum):
+    """A rotation keeps the norm. So a table is checked and projected as it comes, and rotated back with others."""
+
+    def __init__(
+        self, encoding: Dithered, cohort: Sequence[int], example: Tensors, limits: Limits, decoded: Tensors
+    ) -> None:
+        super().__init__("upload", cohort, example, encoding.still_rotated, limits, decoded=decoded)
+        self._encoding, self._waiting = encoding, list[tuple[np.ndarray, bytes]]()
+
+    def _take(self, parts: Tensors, reply: Tensors) -> None:
+        self._waiting.append((parts.pop("table").numpy(), to_bytes(reply["key"])))
+        super()._take(parts, reply)
+        if len(self._waiting) == self._encoding.at_once:
+            self._add_waiting()
+
+    def _add_waiting(self) -> None:
+        if self._waiting:
+            (tables, keys), self._waiting = zip(*self._waiting, strict=True), []
+            table = self._total["table"]
+            table += torch.from_numpy(self._encoding.dither.rotated_back(np.stack(tables), keys).sum(0)).to(
+                table.device
+            )
+
+    @property
+    def total(self) -> Tensors:
+        self._add_waiting()
+        return self._total
 
 
 class CentralNoise(PlainMechanism):

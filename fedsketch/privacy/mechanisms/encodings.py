@@ -1,11 +1,12 @@
 """How a client's sketch travels where there is no secure sum."""
 
 import functools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from fedsketch.privacy.mechanisms.exchange import Tensors
+from fedsketch.privacy.mechanisms.exchange import Limits, PlainSum, Tensors
 from fedsketch.sketch.quantising import dequantise, quantise
 
 ROUNDING_MARGIN = 1.05  # the variance that rounding adds is known only so well
@@ -14,6 +15,8 @@ ROUNDING_MARGIN = 1.05  # the variance that rounding adds is known only so well
 class Encoding:
     """Values in `bits` bits, rounded to the nearest step. Below 32 bits, that is sound only after the noise."""
 
+    at_once = 1  # how many clients' sketches are worth encoding together
+
     def __init__(self, bits: int) -> None:
         self.bits = bits
 
@@ -21,9 +24,16 @@ class Encoding:
         """The upload. With no `client` it only serves as an example, and leaves no trace."""
         return quantise({"table": sketch}, self.bits)
 
+    def encode_each(self, sketches: Sequence[Tensor], clients: Sequence[int | None]) -> list[Tensors]:
+        return list(map(self.encode, sketches, clients))
+
     def decode(self, upload: Tensors) -> Tensors:
         """The upload in a form that adds up over the clients."""
         return dequantise(upload)
+
+    def summing(self, cohort: Sequence[int], example: Tensors, limits: Limits, decoded: Tensors) -> PlainSum:
+        """The exchange that sums a cohort's uploads."""
+        return PlainSum("upload", cohort, example, self.decode, limits, decoded=decoded)
 
     def limits(self, parts: Tensors, norm: float) -> dict[str, float]:
         """The largest norm of each part of a decoded upload, if the sketch's is `norm`."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 Tensors = dict[str, Tensor]
+Limits = Callable[[Tensors], dict[str, float]]
 _PIECE = 8192  # a float32 sum of this many squares errs by less than 0.05%
 
 
@@ -54,15 +55,15 @@ class PlainSum(Exchange):
         members: Iterable[int],
         example: Tensors,
         decode: Callable[[Tensors], Tensors],
-        limits: Callable[[Tensors], dict[str, float]],
+        limits: Limits,
         request: Tensors | None = None,
         decoded: Tensors | None = None,
     ) -> None:
         super().__init__(topic, members, example)
         self._form, self._decode, self._request = _form(example), decode, request
         decoded = decoded or decode(example)
-        self.total = {name: torch.zeros_like(x, dtype=torch.float64) for name, x in decoded.items()}
-        self._limits = limits(self.total)
+        self._total = {name: torch.zeros_like(x, dtype=torch.float64) for name, x in decoded.items()}
+        self._limits = limits(self._total)
 
     def requests(self, held: range) -> dict[int, Tensors]:
         return {0: self._request} if self._request else {}
@@ -71,7 +72,7 @@ class PlainSum(Exchange):
         if _form(reply) != self._form:
             return "malformed"
         parts = self._decode(reply)
-        if any(x.shape != self.total[name].shape for name, x in parts.items()):
+        if any(x.shape != self._total[name].shape for name, x in parts.items()):
             return "malformed"
         norms = {name: _norm(x, self._limits.get(name, math.inf)) for name, x in parts.items()}
         if not all(map(math.isfinite, norms.values())):
@@ -79,13 +80,20 @@ class PlainSum(Exchange):
         if excess := {name: norms[name] / limit for name, limit in self._limits.items() if norms[name] > limit}:
             parts = parts | {name: parts[name].double() / times for name, times in excess.items()}
             self.excess[client] = max(excess.values())
+        self._take(parts, reply)
+        return None
+
+    def _take(self, parts: Tensors, reply: Tensors) -> None:
         for name, x in parts.items():
-            total = self.total[name]
+            total = self._total[name]
             if x.is_cpu and x.dtype == torch.float32:  # torch would first make a float64 copy
                 np.add(total.numpy(), x.numpy(), out=total.numpy())
             else:
                 total += x
-        return None
+
+    @property
+    def total(self) -> Tensors:
+        return self._total
 
 
 def _form(tensors: Tensors) -> dict[str, tuple[torch.dtype, torch.Size]]:

@@ -1,6 +1,7 @@
 """Mechanisms whose server reads each client's upload."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -28,16 +29,17 @@ class PlainMechanism(Mechanism):
         self, spec: Spec, clients: Sequence[int], releases: Releases, secrets: dict[int, Tensors]
     ) -> Iterator[Tensors]:
         encoding = self.encoding(spec)
-        for client, values in zip(clients, releases(clients), strict=True):
-            yield _encoded(encoding, spec, values, client)
+        pairs = zip(clients, releases(clients), strict=True)
+        while some := dict(itertools.islice(pairs, encoding.at_once)):
+            yield from _encoded(encoding, spec, list(some.values()), list(some))
 
     def message_forms(self, spec: Spec, members: int) -> tuple[list[Tensors], list[Tensors]]:
-        return [_encoded(self.encoding(spec), spec, spec.like.new_zeros(spec.cells + spec.counts), None)], []
+        return _encoded(self.encoding(spec), spec, [spec.like.new_zeros(spec.cells + spec.counts)], [None]), []
 
     def aggregate(self, spec: Spec, cohort: Sequence[int]) -> Steps[Noised]:
         encoding, (example, decoded) = self.encoding(spec), self._example(spec)
         limits = functools.partial(self.limits, spec)
-        uploads = PlainSum("upload", cohort, example, encoding.decode, limits, decoded=decoded)
+        uploads = encoding.summing(cohort, example, limits, decoded)
         self._require_quorum(uploads, len(cohort), (yield uploads))
         present, total = sorted(uploads.heard), self.add_central_noise(uploads.total, spec)
         multiplier = self.total_multiplier(len(cohort), len(present))
@@ -92,10 +94,11 @@ class PlainMechanism(Mechanism):
             raise Abandoned(f"{present} of {members} clients answered, and the quorum is {plan.min_clients(members)}")
 
 
-def _encoded(encoding: Encoding, spec: Spec, values: Tensor, client: int | None) -> Tensors:
+def _encoded(encoding: Encoding, spec: Spec, sums: list[Tensor], clients: Sequence[int | None]) -> list[Tensors]:
     """The count is never rounded."""
-    parts = split(values.to(spec.like.dtype), spec.cells)
-    return encoding.encode(parts.pop("table"), client) | parts
+    parts = [split(values.to(spec.like.dtype), spec.cells) for values in sums]
+    uploads = encoding.encode_each([own.pop("table") for own in parts], clients)
+    return [upload | count for upload, count in zip(uploads, parts, strict=True)]
 
 
 class NoNoise(PlainMechanism):
