@@ -24,8 +24,8 @@ def read(folder: Path, part: str, device: torch.device) -> tuple[Tensor, Tensor]
         data = path.read_bytes() if path.exists() else gzip.decompress(path.with_suffix(".gz").read_bytes())
         return np.frombuffer(data, np.uint8, offset=header)
 
-    images = torch.from_numpy(values("images-idx3", 16).astype(np.float32)).view(-1, 784).div_(102).sub_(0.5)
-    return images.to(device), torch.from_numpy(values("labels-idx1", 8).astype(np.int64)).to(device)
+    images = torch.tensor(values("images-idx3", 16), dtype=torch.float32).view(-1, 784).div_(102).sub_(0.5)
+    return images.to(device), torch.tensor(values("labels-idx1", 8), dtype=torch.int64).to(device)
 
 
 def train(folder: Path, steps: int, size: int, eval_every: int, device: torch.device) -> list[dict[str, float]]:

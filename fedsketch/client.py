@@ -2,7 +2,7 @@
 
 import sys
 
-from fedsketch import cli
+from fedsketch import cli, startup
 from fedsketch.errors import FedsketchError
 
 
@@ -12,7 +12,8 @@ def _work() -> None:
     settings = cli.read_settings(parser, None)
     if settings.engine not in (None, "mpi"):
         raise FedsketchError(f"this command runs on MPI; for engine {settings.engine} use fedsketch run")
-    from fedsketch.engines import mpi
+    with startup.importing():
+        from fedsketch.engines import mpi
 
     mpi.run(settings)
 
@@ -27,4 +28,5 @@ def _is_first_rank() -> bool:
 
 
 if __name__ == "__main__":
+    startup.claim_process()
     sys.exit(cli.exit_code(_work, _is_first_rank))

@@ -14,6 +14,7 @@ from numba.core import cgutils
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
+from fedsketch.kernels.compiling import compiled
 from fedsketch.kernels.hashing import GOLDEN, MIX32, MIX64
 
 Array = Any  # Numba's types are not NumPy's
@@ -30,8 +31,7 @@ LANES, LINES = 16, 4  # the buckets and the lines of a matrix that a fold by sev
 # LLVM inlines far sooner than Numba does, and each wrapper that is left out need not be compiled.
 _inline = njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 _pasted = njit(inline="always")  # for those that take arrays, whose references a call would count
-_serial = njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
-_threaded = njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True, parallel=True)
+_serial, _threaded = compiled(), compiled(parallel=True)
 
 
 @_inline

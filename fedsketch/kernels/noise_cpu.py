@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import njit
 from torch import Tensor
 
+from fedsketch.kernels.compiling import compiled
 from fedsketch.kernels.noise_stream import PIECE, SPAN, cipher_at, fill
 
 Array = Any  # Numba's types are not NumPy's
@@ -23,7 +23,7 @@ _SINE = tuple((-1) ** (n // 2) / math.factorial(n) for n in range(17, 0, -2))
 _COSINE = tuple((-1) ** (n // 2) / math.factorial(n) for n in range(16, -1, -2))
 _ROOT_HALF = int(np.float64(0.5**0.5).view(np.int64))
 
-_compiled = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
+_compiled = compiled(fastmath={"contract"})
 
 
 @_compiled

@@ -124,15 +124,15 @@ def _sketches(parts: Sequence[Part], x: Tensor) -> list[Tensor]:
 
 
 def _summed(parts: Sequence[Part], table: Tensor) -> Tensor:
-    """The sum of several parts' estimates, as a new tensor. The CPU writes a matrix once for all of them."""
+    """The scaled sum of several parts' estimates, as a new tensor. The CPU writes a matrix once for all of them."""
     first, block = parts[0], parts[0].block
     if _is_folded_matrix(first, table):
         rows = wide(torch.stack([table[part.cells] for part in parts]).detach()).view(-1, *block.folded)
-        return kernels.backend("cpu").unfold_rows(rows, _hashes(parts, 0), _hashes(parts, 1))
+        return kernels.backend("cpu").unfold_rows(rows.mul_(first.scale), _hashes(parts, 0), _hashes(parts, 1))
     total = first.unsketch(table) if any(first.hashes) else first.unsketch(table).clone()
     for part in parts[1:]:
         total += part.unsketch(table)
-    return total
+    return total.mul_(first.scale)
 
 
 class FactoredSketch:
@@ -161,7 +161,7 @@ class FactoredSketch:
     def unsketch(self, table: Tensor) -> dict[str, Tensor]:
         """The linear, unbiased estimate of each parameter. A block that is not folded may be a view."""
         return {
-            name: _summed(parts, table).mul_(parts[0].scale) if len(parts) > 1 else parts[0].unsketch(table)
+            name: _summed(parts, table) if len(parts) > 1 else parts[0].unsketch(table)
             for name, parts in self.parts.items()
         }
 
