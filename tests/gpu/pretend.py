@@ -4,7 +4,8 @@ Every tensor really is on the CPU. One whose storage is marked says that it is o
 such as mixing it with an unmarked one, fails the test even if the error is caught. The CUDA source runs on the host
 behind the real launch code. Triton's launchers run, and the reference then gives their results.
 
-This shows nothing of CUDA's own kernels, rounding, memory or streams. It patches torch for good, and must load first.
+This shows nothing of CUDA's own kernels, rounding, memory or streams, and tests of autocast or of pickles fail on it.
+It patches torch for good, and must load first.
 """
 
 import contextlib
@@ -40,7 +41,7 @@ def _storage(x):
 
 
 def place_of(x):
-    """ "cuda" or "cpu"; or "any" for what torch's C++ has made from nothing, where it would have copied a device."""
+    """The type of its device. It is "any" for what torch's C++ has made from nothing, on an input's device."""
     return getattr(_storage(x), "place", "cpu")
 
 
@@ -77,13 +78,18 @@ class Devices(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if func.is_view or func is aten.copy_.default:
+        if func is aten.copy_.default:
             return func(*args, **kwargs)
+        if func.is_view:  # some, such as `contiguous`, may copy
+            result = func(*args, **kwargs)
+            return _put(result, place_of(args[0])) if isinstance(result, Tensor) else result
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         places = set(map(place_of, tensors))
         place = getattr(_state, "target", None) or next((x for x in ("cuda", "cpu") if x in places), "any")
         _check(func, args, kwargs, tensors, place == "cuda")
         result = func(*args, **kwargs)
+        if func.overloadpacket is aten._pack_padded_sequence:
+            return _put(result[0], place), _put(result[1], "cpu")
         if func.overloadpacket is not aten.set_:
             for x in tree_leaves(result):
                 if isinstance(x, Tensor):
@@ -180,7 +186,7 @@ def _patch_tensors():
     Tensor.is_cpu = property(lambda x: x.device.type == "cpu")
     Tensor.to, Tensor.numpy = to, numpy
     Tensor.cpu, Tensor.cuda = lambda x: x.to("cpu"), lambda x, device=None: x.to(GPU)
-    Tensor.new_tensor = lambda x, data, dtype=None: torch.tensor(data, dtype=dtype or x.dtype, device=x.device)
+    Tensor.new_tensor = lambda x, data, **given: torch.tensor(data, **{"dtype": x.dtype, "device": x.device} | given)
     Tensor.__deepcopy__ = lambda x, memo: _made_on(x.device, lambda: deep_copy(x, memo))
 
 

@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 
 import fedsketch
 from fedsketch.cli import main
+from fedsketch.clipping.strict.clipper import StrictClipper
 from fedsketch.kernels import RotatedHash, checked, on_gpu, sketch
 from fedsketch.privacy.randomness import Source, add_noise
 from tests import small_runs
@@ -79,12 +80,13 @@ def sentences(seed):
     return TensorDataset(x, x[:, 0] % 16)
 
 
+def losses(model, batch):
+    return nn.functional.cross_entropy(model(batch[0]), batch[1], reduction="none")
+
+
 def test_make_private_takes_the_cpus_step(monkeypatch):
     pytest.importorskip("opacus")
     from fedsketch.distributed import make_private
-
-    def losses(model, batch):
-        return nn.functional.cross_entropy(model(batch[0]), batch[1], reduction="none")
 
     def stepped(device):
         torch.manual_seed(0)
@@ -145,6 +147,18 @@ def test_a_run_with_a_broken_kernel_warns_once_and_gives_the_references_result(t
     assert kernels.library in warning and name in warning
     assert len(calls) == len([variant for variant in kernels._faults if variant.kernel == name]) > 0  # the checks alone
     assert_close(found, expected)
+
+
+def test_a_strict_clipper_meets_a_broken_kernel_before_any_real_row(plant):
+    model, batch = EveryKernel(), sentences(0).tensors
+    expected = StrictClipper(model, losses, 1.0, 4, 4)(batch).table
+    calls = plant(on_gpu.clipper, "window_products", fails_to_build)
+    clipper, batch = StrictClipper(model.cuda(), losses, 1.0, 4, 4), [x.cuda() for x in batch]
+    with pytest.warns(UserWarning, match="window_products fails"):
+        assert clipper.shape_for(batch).width == 4
+    before = len(calls), [set(kernels._faults) for kernels in SETS]
+    assert_close(clipper(batch).table, expected)
+    assert (len(calls), [set(kernels._faults) for kernels in SETS]) == before
 
 
 def test_the_doctor_lists_every_kernel_and_the_broken_one(plant, capsys, monkeypatch):
