@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fedsketch.clipping import modes
 from fedsketch.clipping.batches import Batch, LossFn, size_of
 from fedsketch.clipping.bounds import Bounds, MaxNorm
+from fedsketch.clipping.eager import never_compiled
 from fedsketch.clipping.model import layout_of
 from fedsketch.clipping.passes import Pass
 from fedsketch.clipping.runner import Runner
@@ -94,6 +95,7 @@ class Clipper:
         if seed != self._seed:
             self._seed, self._sketch = seed, FactoredSketch(self._sketch.layout, int(seed))
 
+    @never_compiled
     def __call__(self, batch: Batch, seed: int = 0) -> Clipped:
         """`batch` is a tuple or dict of tensors, and `seed` picks the hash."""
         self._use_hash(seed)
@@ -106,6 +108,7 @@ class Clipper:
         self._runner.run(batch, self._sketch, add, partial(modes.values_held, mode=self._mode))
         return Clipped(torch.cat(norms), table, self._sketch)
 
+    @never_compiled
     def _by_client(self, batch: Batch, sizes: Sequence[int], seed: int) -> list[Clipped]:
         """As a call for each client, in shared passes. `batch` has `sizes[0]` rows of the first, and so on."""
         self._use_hash(seed)
@@ -125,6 +128,7 @@ class Clipper:
         self._runner.run(batch, self._sketch, add, partial(modes.values_held, mode=self._mode))
         return [Clipped(*own, self._sketch) for own in zip(torch.cat(norms).split(list(sizes)), tables, strict=True)]
 
+    @never_compiled
     def by_unit(self, batch: Batch, units: Tensor, seed: int = 0) -> Clipped:
         """Private. As a call, but the rows of a unit are summed and then clipped as one, and `norms` is by unit.
 
@@ -142,6 +146,7 @@ class Clipper:
         shapes = {name: p.shape for name, p in self._runner.parameters.items()}
         return FactoredSketch(plan_layout(shapes, {}, 1, 1), 0)
 
+    @never_compiled
     def per_example_grads(self, batch: Batch) -> dict[str, Tensor]:
         """Each parameter's gradients, neither sketched nor clipped, with a first axis for the examples."""
         size, done = size_of(batch), 0

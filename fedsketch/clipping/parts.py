@@ -4,61 +4,88 @@ A tensor that is computed from parameters and constants alone, such as a slice o
 of positions, is *derived*. Rules treat it as a parameter, and its terms are carried back to the real ones.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from fedsketch.clipping.slabs import Slabs
 from fedsketch.clipping.terms import Formed, Term
 from fedsketch.sketch.factored import Part
 from fedsketch.sketch.layout import Block
 
 Terms = Iterable[tuple[Part, Term]]
+Root = tuple[Tensor, list[Part]]  # a tensor at which autograd stops, and its parts
 
 
 class Unbatchable(Exception):
     """The examples cannot be told apart in one pass, so each needs a pass of its own."""
 
 
-class Derived(Part):
-    """A derived tensor, in the guise of an unsketched parameter."""
+class StandIn(Part):
+    """A derived tensor, in the guise of a parameter. `sources` are the real parts behind it."""
 
-    def __init__(self, tensor: Tensor, sources: list[Part], pull: Callable[[Tensor], Terms]) -> None:
+    def __init__(self, tensor: Tensor, folded: tuple[int, ...], sources: list[Part]) -> None:
         shape = tuple(tensor.shape)
         super().__init__(Block(sources[0].block.name, shape, shape, 1, 0), 0, 0)
+        self.block = Block(self.block.name, shape, folded, 1, 0)
         self.tensor, self.version, self.sources = tensor, tensor._version, sources
-        self.pull = pull  # from its per-example gradients to a term for each source
-        self.transpose_of: Tensor | None = None
+
+    def carried(self, term: Term) -> Terms:
+        """What a term of this tensor adds to the tensors that it was made from."""
+        raise NotImplementedError
+
+
+class Derived(StandIn):
+    """Any derived tensor. Its per-example gradients are formed unsketched, and `pull` carries them back."""
+
+    def __init__(self, tensor: Tensor, sources: list[Part], pull: Callable[[Tensor], Terms]) -> None:
+        super().__init__(tensor, tuple(tensor.shape), sources)
+        self._pull = pull
+
+    def carried(self, term: Term) -> Terms:
+        return self._pull(term.formed().values.view(term.size, *self.block.shape))
+
+
+class Slab(StandIn):
+    """`stack[index]`, as one expert's weight is. It folds as the stack does, so its terms can stay in factors."""
+
+    def __init__(self, tensor: Tensor, stack: Part, index: int) -> None:
+        super().__init__(tensor, stack.block.folded[1:], [stack])
+        self.hashes, self._index = (stack.hashes[1], None), index
+
+    def carried(self, term: Term) -> Terms:
+        stack, line, sign = self.sources[0], self._index, 1
+        if stack.hashes[0] is not None:
+            line, sign = map(int, stack.hashes[0].locate(0, torch.tensor([line], device="cpu")))
+        return [(stack, Slabs.of(term, line, sign, stack.block.folded[0]))]
 
 
 def real_parts(parts: Iterable[Part]) -> Iterator[Part]:
     for part in parts:
-        yield from part.sources if isinstance(part, Derived) else [part]
+        yield from part.sources if isinstance(part, StandIn) else [part]
 
 
 def real_terms(terms: Terms) -> Terms:
     """Carries the terms of derived tensors back to the parameters that they came from."""
     for part, term in terms:
-        if isinstance(part, Derived):
+        if isinstance(part, StandIn):
             if part.version != part.tensor._version:
                 raise Unbatchable(f"a tensor made from {part.block.name!r} is changed after its use")
-            yield from part.pull(term.formed().values.view(term.size, *part.block.shape))
+            yield from real_terms(part.carried(term))
         else:
             yield part, term
 
 
-def pull_by_autograd(
-    tensor: Tensor, sources: list[Part], parameters: Mapping[str, Tensor]
-) -> Callable[[Tensor], Terms]:
+def pull_by_autograd(tensor: Tensor, roots: Sequence[Root]) -> Callable[[Tensor], Terms]:
     def pull(gradients: Tensor) -> Terms:
-        names = list(dict.fromkeys(part.block.name for part in sources))
         found = torch.autograd.grad(
-            tensor, [parameters[name] for name in names], gradients.to(tensor.dtype),
+            tensor, [root for root, _ in roots], gradients.to(tensor.dtype),
             retain_graph=True, allow_unused=True, is_grads_batched=True,
         )  # fmt: skip
-        for name, pulled in zip(names, found, strict=True):
+        for (_, parts), pulled in zip(roots, found, strict=True):
             if pulled is not None:
-                yield from formed_terms([part for part in sources if part.block.name == name], pulled)
+                yield from formed_terms(parts, pulled)
 
     return pull
 

@@ -4,16 +4,20 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from fedsketch.clipping.batches import Batch, LossFn, losses_of, size_of
+from fedsketch.clipping.axes import Axes
+from fedsketch.clipping.batches import Batch, LossFn, losses_of, mapped, size_of, take, tensors_of
 from fedsketch.clipping.layers.custom import hooks, watched_modules
 from fedsketch.clipping.model import refuse_mixing_modules, trainable
+from fedsketch.clipping.owners import Owners
 from fedsketch.clipping.parts import Unbatchable, formed_terms, real_terms
-from fedsketch.clipping.recorder import Axes, Recorder, Site
+from fedsketch.clipping.recorder import Recorder, Site
 from fedsketch.clipping.terms import Term
+from fedsketch.clipping.weights import Weights
 from fedsketch.sketch.factored import FactoredSketch, Part
 
 Receive = Callable[[Part, Term], None]
@@ -45,7 +49,8 @@ class Passes:
         refuse_mixing_modules(model)
         self.model, self.loss_fn, self.parameters = model, loss_fn, trainable(model)
         self.axes: Axes = {}  # learned from the first pass after they are cleared
-        self._watched = watched_modules(model)
+        self.follows_rows = False  # which costs more, and is for models that move them about
+        self._hooks = partial(hooks, modules=watched_modules(model))
 
     @property
     def device(self) -> torch.device:
@@ -61,13 +66,29 @@ class Passes:
         """A forward pass under the rules, and its losses. `counting` sees each tensor that autograd saves."""
         if any(p._backward_hooks for p in self.parameters.values()):
             raise Unbatchable("a parameter has a hook on its gradient")
-        recorder = Recorder(self.parameters, sketch, size_of(batch), self.axes)
+        size = size_of(batch)
+        owners = Owners(tensors_of(batch)) if self.follows_rows and size > 1 else None
+        recorder = Recorder(Weights(self.parameters, sketch), size, self.axes, self._hooks, owners)
         recorder.inputs, recorder.counting = [] if keep_inputs else None, counting
         saving = (
             torch.autograd.graph.saved_tensors_hooks(counting, lambda x: x) if counting else contextlib.nullcontext()
         )
-        with saving, hooks(recorder, self._watched), recorder:
+        with saving, recorder.watching():
             return recorder, losses_of(self.model, self.loss_fn, batch)
+
+    def learn_axes(self, few: Batch, sketch: FactoredSketch) -> None:
+        """Tells a constant whose length happens to be a multiple of the batch's from an input, by one more example."""
+        more, constants = take(few, [*range(size_of(few)), 0]), Axes()
+        while True:
+            self.axes = own = dict(constants)
+            guesses, found = self.record(mapped(few, torch.clone), sketch)[0].guesses, Axes()
+            if guesses.doubtful:
+                self.axes = dict(constants)
+                found = guesses.constants(self.record(mapped(more, torch.clone), sketch)[0].guesses)
+            if found.keys() <= constants.keys():
+                self.axes = own
+                return
+            constants |= found
 
     def alone(self, example: Batch, sketch: FactoredSketch) -> Pass:
         """Ordinary autograd on one example."""

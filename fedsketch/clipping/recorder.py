@@ -5,23 +5,28 @@ the function's input and output gradient into terms. A use that no rule takes ke
 real parameter. `backward` finds that edge and gives up, so no use can be missed in silence.
 """
 
+import contextlib
+import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointError
 
-from fedsketch.clipping.parts import Derived, Terms, Unbatchable, pull_by_autograd, real_parts
-from fedsketch.sketch.factored import FactoredSketch, Part
+from fedsketch.clipping.axes import Axes, AxisGuesses
+from fedsketch.clipping.owners import Owners
+from fedsketch.clipping.parts import Terms, Unbatchable, real_parts
+from fedsketch.clipping.recomputation import Function, not_recomputed, saving_hook, wrap_second_run
+from fedsketch.clipping.weights import Weights
+from fedsketch.sketch.factored import Part, fold_each
 
 Rule = Callable[..., Any]
 Receiver = Callable[["Site", Tensor, Sequence[Tensor]], None]
-Axes = dict[tuple[str, int], int | None]  # the batch axis at each numbered use of a parameter
+Hooks = Callable[["Recorder"], contextlib.AbstractContextManager]  # applies the rules that belong to modules
 RULES: dict[Callable[..., Any], Rule] = {}
-_LIKE = (Tensor.type_as, Tensor.to, Tensor.view_as, Tensor.reshape_as)  # their second tensor gives only a form
-_TRANSPOSES = (Tensor.t, torch.t, Tensor.T.__get__, Tensor.mT.__get__, Tensor.transpose, torch.transpose)  # type: ignore[attr-defined]
 
 
 def rule(*functions: Callable[..., Any]) -> Callable[[Rule], Rule]:
@@ -40,24 +45,32 @@ class Site(NamedTuple):
     terms: Callable[..., Terms]  # called with the output gradient, then the saved tensors
 
 
+class _Wiring(NamedTuple):
+    receivers: list[Receiver]
+    site: Site
+    axis: int
+    by_example: Callable[[Tensor], Tensor] | None  # for rows that do not lie in the order of the batch
+    kept: list[Tensor | None]  # for each saved tensor: itself, or None if autograd holds it
+
+
 class _Tap(torch.autograd.Function):
     """The identity, with no copy. Unlike a tensor hook it survives an in-place change to a view."""
 
     @staticmethod
-    def forward(
-        ctx: Any, out: Tensor, anchor: Tensor, wiring: tuple[list[Receiver], Site, int], *saved: Tensor
-    ) -> Tensor:
+    def forward(ctx: Any, out: Tensor, anchor: Tensor, wiring: _Wiring, *saved: Tensor) -> Tensor:
         ctx.wiring = wiring
         ctx.save_for_backward(*saved)
         return out.detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        receivers, site, axis = ctx.wiring
+        receivers, site, axis, by_example, kept = ctx.wiring
         if not receivers:
             raise Unbatchable("the loss takes gradients itself")
-        tensors = [gradient, *ctx.saved_tensors]
-        first, *saved = [x.transpose(0, 1) for x in tensors] if axis else tensors
+        held = iter(ctx.saved_tensors)
+        tensors = [gradient, *(next(held) if x is None else x for x in kept)]
+        tensors = [x.transpose(0, axis) for x in tensors] if axis else tensors
+        first, *saved = map(by_example, tensors) if by_example else tensors
         receivers[0](site, first, saved)
         return gradient, *[None] * (len(ctx.needs_input_grad) - 1)
 
@@ -75,95 +88,105 @@ class _Seed(torch.autograd.Function):
         return ctx.weights, None
 
 
-def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from (x for x in value if isinstance(x, Tensor))
-
-
 class Recorder(TorchFunctionMode):
-    def __init__(self, parameters: Mapping[str, Tensor], sketch: FactoredSketch, size: int, axes: Axes) -> None:
+    """For one pass of `size` examples. With `owners`, each row is followed; without, its place tells its example."""
+
+    def __init__(self, weights: Weights, size: int, axes: Axes, hooks: Hooks, owners: Owners | None = None) -> None:
         super().__init__()
-        self.size = size
+        self.weights, self.parts, self.size, self.owners = weights, weights.parts, size, owners
+        self.guesses = AxisGuesses(size, axes)
         self.uses: Counter[Part] = Counter()
         self.trace: list[tuple[object, ...]] = []  # passes with one trace share one check of their batch axes
         self.inputs: list[tuple[str, Tensor]] | None = None  # filled only for that check
         self.reorderings: list[tuple[Tensor, Tensor]] = []  # an index, and whether it moves any example
         self.packings: list[tuple[Tensor, Tensor]] = []  # the sorting and unsorting of each packed sequence
         self.counting: object = None  # the one hook on saved tensors that is ours
-        self.ragged = False  # whether rows have been picked by the data
-        self._axes, self._asked = axes, Counter[str]()
-        self._parameters = parameters
-        self._parts = {id(parameter): sketch.parts[name] for name, parameter in parameters.items()}
-        self._derived: dict[int, Derived] = {}
+        self._recomputed: Counter[object] = Counter()  # while counting, the values that each checkpoint computes
+        self._hooks = hooks
+        self._choices: list[int | None] = []  # of axes, which a checkpoint's second run repeats
+        self._saving: object = None  # the hook on saved tensors, as last seen
+        self._in_checkpoint = False
         self._receivers: list[Receiver] = []  # taps hold this and not the recorder, which would make a cycle
-        self._anchor = torch.zeros(0, requires_grad=True, device=next(iter(parameters.values())).device)
+        self._anchor = torch.zeros(0, requires_grad=True, device=next(iter(weights.parameters.values())).device)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """`owners` lies below the rules, so that it also sees the functions that they call."""
+        with self._hooks(self), self.owners or contextlib.nullcontext(), self:
+            yield
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
+        self._look_for_checkpoint()
         if not torch.is_grad_enabled():
             return func(*args, **kwargs)
         handler = RULES.get(func)
-        if handler is not None and "out" not in kwargs:
-            result = handler(self, func, *args, **kwargs)
-            if result is not NotImplemented:
-                return result
-        result = func(*args, **kwargs)
-        if isinstance(result, Tensor | tuple):
-            inputs = [x for x in _tensors_in((*args, *kwargs.values())) if x.requires_grad]
-            self._follow(func, args[0] if args else None, inputs, result)
+        result = handler(self, func, *args, **kwargs) if handler and kwargs.get("out") is None else NotImplemented
+        if result is NotImplemented:
+            inputs = self.weights.behind(func, args, kwargs)
+            if not inputs:
+                result = func(*args, **kwargs)
+            else:
+                with not_recomputed() if self._in_checkpoint else contextlib.nullcontext():
+                    result = func(*args, **kwargs)
+                self.weights.follow(func, inputs, result)
+            if handler and isinstance(result, Tensor) and result.requires_grad and not result.numel():
+                return result.detach()  # as from an expert with no rows: there is no gradient to lose
+        if self.counting and self._in_checkpoint and isinstance(result, Tensor) and not result._is_view():
+            self._recomputed[self._saving] += result.numel()
         return result
 
-    def _follow(self, func: Any, first: Any, inputs: list[Tensor], result: Any) -> None:
-        """Marks the result as derived if all that it differentiably depends on is."""
-        inputs = inputs[:1] if func in _LIKE and inputs and inputs[0] is first else inputs
-        if not inputs or not all(map(self.parts, inputs)):
-            return
-        sources = list(dict.fromkeys(source for x in inputs for source in real_parts(self.parts(x))))
-        for out in _tensors_in([result]):
-            if out.grad_fn is not None and out.is_floating_point() and not any(out is x for x in inputs):
-                derived = self.derive(out, sources, pull_by_autograd(out, sources, self._parameters))
-                if (
-                    func in _TRANSPOSES
-                    and out.dim() == 2
-                    and out.stride() == inputs[0].stride()[::-1] != inputs[0].stride()
-                ):
-                    derived.transpose_of = inputs[0]
+    def _look_for_checkpoint(self) -> None:
+        hook = saving_hook()
+        if hook is not self._saving:
+            self._saving = hook
+            self._in_checkpoint = hook is not None and wrap_second_run(hook, self._under_the_rules)
 
-    def derive(self, tensor: Tensor, sources: list[Part], pull: Callable[[Tensor], Terms]) -> Derived:
-        self._derived[id(tensor)] = Derived(tensor, sources, pull)
-        return self._derived[id(tensor)]
+    def _under_the_rules(self, region: Function) -> Function:
+        """The result holds no recorder, since the graph will hold it."""
+        weights, size, hooks, choices, first = self.weights, self.size, self._hooks, self._choices, len(self._choices)
 
-    def parts(self, tensor: Any) -> list[Part]:
-        """A trainable parameter's place in each row of the table, or a derived tensor's stand-in, or nothing."""
-        derived = self._derived.get(id(tensor))
-        if derived is not None:
-            return [derived] if derived.version == tensor._version else []
-        return self._parts.get(id(tensor), [])
+        def second_run(*args: Any) -> None:
+            args = tuple(map(weights.original, args))
+            with _SecondRun(weights.branch(), size, hooks, itertools.islice(choices, first, None)).watching():
+                region(*args)
+
+        return second_run
+
+    def most_recomputed(self) -> int:
+        """A bound on the values that a checkpoint's second run holds for each example. Known only while counting."""
+        return max(self._recomputed.values(), default=0) // self.size
 
     def constant(self, tensor: Any) -> Any:
         return tensor.detach() if self.parts(tensor) else tensor
+
+    def folded(self, parts: list[Part], x: Tensor, axis: int, dim: int, groups: int = 1) -> list[Tensor]:
+        """As each of a weight's parts folds it, for a layer's input that goes to `tap` and nowhere else."""
+        return fold_each(parts, x, axis) if dim == -1 else [part.fold(x, axis, dim, groups) for part in parts]
 
     def batch_axis(self, x: Tensor, features: int, parts: list[Part], second: bool = False) -> int | None:
         """The axis of a layer's input that runs over the examples; None if there are no `parts`, or no such axis.
 
         The first axis may hold several rows for each example. With `second`, time may come first.
-        `features` is how many axes the layer itself needs. `checks` puts this guess to the test.
+        `features` is how many axes the layer itself needs.
         """
-        leading = x.shape[: x.dim() - features]
+        leading = range(x.dim() - features)
         if not parts or not x.numel() or self.parts(x) or not leading:
             return None
-        fits = [axis for axis, length in enumerate(leading[: 1 + second]) if length == self.size]
-        return self.choose_axis(parts, fits + ([0] if leading[0] % self.size == 0 and not self.ragged else []))
+        return self.choose_axis(x, parts, leading, leading[: 1 + second], [0])
 
-    def choose_axis(self, parts: list[Part], candidates: list[int]) -> int | None:
-        """The first candidate, unless an earlier pass knew better: a batch size can equal any other length."""
-        name, first = parts[0].block.name, next(iter(candidates), None)
-        self._asked[name] += 1
-        known = first if self.size == 1 else self._axes.setdefault((name, self._asked[name]), first)
-        return known if known is None or known in candidates else first
+    def choose_axis(
+        self, x: Tensor, parts: list[Part], allowed: Sequence[int], exact: Sequence[int], grouped: Sequence[int]
+    ) -> int | None:
+        """One of the `allowed` axes of `x`. Where its rows are not followed, see `AxisGuesses.choose`."""
+        name = parts[0].block.name
+        rows = self.owners.at_layer(x, name) if self.owners else None
+        if rows is None:
+            axis = self.guesses.choose(name, x, exact, grouped)
+        else:
+            axis = next((axis for axis in allowed if rows.axis in (axis, None)), None)
+        self._choices.append(axis)
+        return axis
 
     def tap(
         self,
@@ -176,11 +199,12 @@ class Recorder(TorchFunctionMode):
     ) -> Tensor:
         """Returns `out`. Its gradient and `saved` go to `terms`, batch axis first, for one term for each part.
 
-        `x` is the input whose rows must belong to the same examples as those of `out`.
+        `x` is the input whose rows must belong to the same examples as those of `out` and `saved`. There are
+        equally many rows for each example when they reach `terms`, but some may be zeros that only fill up.
         """
-        saving = torch._C._autograd._top_saved_tensors_default_hooks(False)
-        if saving and saving[0] is not self.counting:  # a recomputation would run without the rules
-            raise Unbatchable("the model recomputes or moves its activations")
+        self._look_for_checkpoint()
+        if not self._in_checkpoint and self._saving not in (None, self.counting):
+            raise Unbatchable("the model recomputes or moves its activations other than by a plain checkpoint")
         if torch._C._functorch.maybe_current_level() is not None:
             raise Unbatchable("the model uses a transform from torch.func")
         name = parts[0].block.name
@@ -188,8 +212,12 @@ class Recorder(TorchFunctionMode):
         self.trace.append((name, out.dim(), axis, out.shape[axis] == self.size))
         if self.inputs is not None and x is not None:
             self.inputs.append((name, x.detach().transpose(0, axis).reshape(self.size, -1)[[0, -1]]))
-        site = Site(len(self.trace) - 1, name, terms)
-        return _Tap.apply(out, self._anchor, (self._receivers, site, axis), *(x.detach() for x in saved))
+        by_example = self.owners.tapped(out, x, axis, name) if self.owners else None
+        # What is smaller than the input is worth keeping. A checkpoint then need not run its last layer again.
+        least = x.numel() if self._in_checkpoint and x is not None else 0
+        kept = [t.detach() if t.numel() < least else None for t in saved]
+        wiring = _Wiring(self._receivers, Site(len(self.trace) - 1, name, terms), axis, by_example, kept)
+        return _Tap.apply(out, self._anchor, wiring, *(t.detach() for t in saved if t.numel() >= least))
 
     def backward(self, losses: Tensor, weights: Tensor, receive: Receiver, again: bool) -> None:
         """Sends each site's output gradient to `receive`. With `again`, the graph is kept."""
@@ -197,19 +225,42 @@ class Recorder(TorchFunctionMode):
         moves = [moved for index, moved in self.reorderings if id(index) not in packed]
         if moves and bool(torch.stack([moved.to(losses.device) for moved in moves]).any()):
             raise Unbatchable("the model selects or reorders along the batch axis")
+        if self.owners:
+            self.owners.require_followed(losses)
         if not losses.requires_grad:
             return
         self._receivers.append(receive)
+        parameters = self.weights.parameters
         try:
-            inputs = [self._anchor, *self._parameters.values()]
             with torch.enable_grad():
                 total = _Seed.apply(losses, weights)
+            inputs = [self._anchor, *parameters.values()]
             _, *loose = torch.autograd.grad(total, inputs, retain_graph=again, allow_unused=True)
+        except CheckpointError as error:
+            raise Unbatchable("a checkpoint's second run differs from its first") from error
         finally:
             self._receivers.clear()
-        for name, gradient in zip(self._parameters, loose, strict=True):
+        for name, gradient in zip(parameters, loose, strict=True):
             if gradient is not None:
                 raise Unbatchable(f"no rule covers a use of {name!r}")
+
+
+class _SecondRun(Recorder):
+    """Runs a checkpoint's region as the first run did, only for the tensors that it saves."""
+
+    def __init__(self, weights: Weights, size: int, hooks: Hooks, choices: Iterator[int | None]) -> None:
+        super().__init__(weights, size, {}, hooks)
+        self._earlier, self._in_checkpoint = choices, True
+
+    def _look_for_checkpoint(self) -> None:
+        pass
+
+    def folded(self, parts: list[Part], x: Tensor, axis: int, dim: int, groups: int = 1) -> list[Tensor]:
+        """The first run has kept its folds."""
+        return [x.new_empty(0) if part.hashes[axis] else part.fold(x, axis, dim, groups) for part in parts]
+
+    def choose_axis(self, *_: Any, **__: Any) -> int | None:
+        return next(self._earlier, None)
 
 
 def as_multiplied(x: Tensor) -> Tensor:

@@ -3,23 +3,25 @@
 import math
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from fedsketch.clipping import checks
+from fedsketch.clipping import checks, routing
 from fedsketch.clipping.batches import Batch, LossFn, gather, losses_of, mapped, size_of, take, telling_size, tensors_of
 from fedsketch.clipping.memory import SavedBytes
 from fedsketch.clipping.parts import Unbatchable
 from fedsketch.clipping.passes import Pass, Passes, recorded_pass
-from fedsketch.clipping.recorder import Site
+from fedsketch.clipping.recorder import Recorder, Site
 from fedsketch.clipping.shared_draws import require_own_draws
 from fedsketch.clipping.state import HeldState
 from fedsketch.errors import FedsketchError
 from fedsketch.sketch.factored import FactoredSketch
 
+Result = TypeVar("Result")
 _CHECKED_CALLS = (1, 16, 256, 4096, 65536)  # what a model does may change as it trains
 
 
@@ -31,6 +33,7 @@ class Runner(Passes):
         self._batchable = True
         self._warned = self._changes_batch = False
         self._unproven: dict[tuple, set[int]] = {}  # for each checked trace, the sites that had no gradient
+        self._proven: set[Hashable] = set()  # where rows are followed, the sites that have been checked
         self._fitting: dict[tuple, int] = {}
         self._calls: Counter[bool] = Counter()
 
@@ -89,13 +92,11 @@ class Runner(Passes):
         count = min(telling_size(batch), self._microbatch or size, size)
         self._batchable, doubts = True, []
         self._unproven.clear()
-        self.axes.clear()
+        self._proven.clear()
+        few = take(batch, list(range(count)))
         try:
-            saved = SavedBytes(self.model)
-            recorder, losses = self.record(take(batch, list(range(count))), sketch, counting=saved)
-            with torch.autocast(self.device.type, enabled=False):
-                values = held(recorded_pass(recorder, losses))
-            self._fitting[kind] = saved.examples_that_fit(count, values, self.device)
+            measure = partial(self._examples_that_fit, few, sketch, held)
+            self._fitting[kind] = self._following_if_needed(measure, measure)
             count = max(count, self._microbatch or self._fitting[kind])
         except Unbatchable as reason:
             doubts.append(str(reason))
@@ -107,6 +108,28 @@ class Runner(Passes):
             doubts.append(str(reason))
         if doubts:
             self._give_up(doubts[0])
+
+    def _examples_that_fit(self, few: Batch, sketch: FactoredSketch, held: Callable[[Pass], int]) -> int:
+        self.learn_axes(few, sketch)
+        saved = SavedBytes(self.model)
+        recorder, losses = self.record(mapped(few, torch.clone), sketch, counting=saved)
+        with torch.autocast(self.device.type, enabled=False):
+            values = held(recorded_pass(recorder, losses))
+        return saved.examples_that_fit(size_of(few), values + recorder.most_recomputed(), self.device)
+
+    def _following_if_needed(self, attempt: Callable[[], Result], second: Callable[[], Result]) -> Result:
+        """If a row's place does not tell its example, the `second` attempt follows the rows, as all later passes do."""
+        try:
+            return attempt()
+        except Unbatchable:
+            if self.follows_rows:
+                raise
+        self.follows_rows = True
+        try:
+            return second()
+        except Unbatchable:
+            self.follows_rows = False
+            raise
 
     def _give_up(self, reason: str) -> None:
         """Until the next trial."""
@@ -125,6 +148,8 @@ class Runner(Passes):
         )
         if recorder.size == 1:
             return recorded_pass(recorder, losses)
+        if recorder.owners:
+            return self._followed_pass(batch, sketch, recorder, losses, autocast)
 
         def watch(site: Site, gradient: Tensor) -> None:
             if site.number in self._unproven.get(trace, ()) and gradient.any():
@@ -141,14 +166,45 @@ class Runner(Passes):
 
         return recorded_pass(recorder, losses, watch, check)
 
+    def _followed_pass(
+        self, batch: Batch, sketch: FactoredSketch, recorder: Recorder, losses: Tensor, autocast: torch.autocast
+    ) -> Pass:
+        """A site is checked when it first gets a gradient, and the routing then and whenever it is uneven."""
+        assert recorder.owners
+        keys, record = routing.site_keys(recorder), partial(self.record, sketch=sketch)
+        coarse = torch.is_autocast_enabled(self.device.type) or any(p.itemsize < 4 for p in self.model.parameters())
+        is_new, is_uneven = False, not recorder.owners.written_evenly()
+
+        def watch(site: Site, gradient: Tensor) -> None:
+            nonlocal is_new
+            is_new = is_new or (keys[site.number] not in self._proven and bool(gradient.any()))
+
+        def check() -> None:
+            nonlocal is_new, is_uneven
+            if is_new or is_uneven:
+                with autocast, checks.same_draws(self.device):
+                    routing.require_same_in_halves(record, batch, coarse)
+                    self._proven |= routing.proven_sites(record, batch) if is_new else set()
+                is_new = is_uneven = False
+
+        return recorded_pass(recorder, losses, watch, check)
+
     def _run_microbatch(self, batch: Batch, sketch: FactoredSketch, use: Callable[[Pass], None]) -> None:
         def without_autocast(examples: Pass) -> None:
             with torch.autocast(self.device.type, enabled=False):
                 use(examples)
 
+        def attempt() -> None:
+            without_autocast(self._checked_pass(batch, sketch))
+
+        def relearn_and_attempt() -> None:
+            with checks.same_draws(self.device):
+                self.learn_axes(take(batch, slice(telling_size(batch))), sketch)
+            attempt()
+
         if self._batchable:
             try:
-                return without_autocast(self._checked_pass(batch, sketch))
+                return self._following_if_needed(attempt, relearn_and_attempt)
             except Unbatchable as reason:
                 self._give_up(str(reason))
         for i in range(size_of(batch)):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fedsketch.clipping.slabs import Slabs
 from fedsketch.clipping.terms import Formed, Lookup, Outer, Term, rounding_slack
 from fedsketch.kernels.reference import wide
 
@@ -44,6 +45,10 @@ def _joined(pieces: Sequence[Tensor]) -> Tensor:
 def merged(terms: Sequence[Term]) -> Term:
     if len(terms) == 1:
         return terms[0]
+    stacks = [t for t in terms if isinstance(t, Slabs)]
+    if len(stacks) == len(terms):
+        lines = dict.fromkeys(line for t in stacks for line in t.lines)
+        return Slabs({i: merged([t.lines[i] for t in stacks if i in t.lines]) for i in lines}, stacks[0].height)
     outers, lookups = [t for t in terms if isinstance(t, Outer)], [t for t in terms if isinstance(t, Lookup)]
     if len(outers) + len(lookups) < len(terms):
         return Formed(sum((term.formed().values for term in terms[1:]), terms[0].formed().values))

@@ -21,11 +21,6 @@ class Scale(torch.autograd.Function):
         return gradient * weight, (gradient * x).sum((0, 1))
 
 
-def sorted_time_first(layer, x):
-    order = x.sum((1, 2)).argsort()
-    return layer(layer(x).transpose(0, 1)[:, order])[:, order.argsort()].transpose(0, 1)
-
-
 def scaled_after_use(m, x):
     shift = m.a.bias.sigmoid().clone()
     out = m.a(x) + shift
@@ -36,15 +31,10 @@ def scaled_after_use(m, x):
 HIDDEN_USES = {
     "complex": lambda m, x: torch.fft.irfft(torch.fft.rfft(m.a(x)) * torch.view_as_complex(m.a.weight[:4, :2].clone())),
     "changed after use": scaled_after_use,
-    "writes to its batch": lambda m, x: m.a(m.a(x.div_(2)).flip(0)).flip(0),
+    "writes to its batch": lambda m, x: Scale.apply(m.a(x.div_(2)), m.a.bias),
+    "no rule": lambda m, x: torch.cdist(m.a(x), m.a.weight),
     "vmap": lambda m, x: torch.vmap(m.a)(x),
-    "no rule": lambda m, x: torch.einsum("bti,oi->bto", m.a(x), m.a.weight),
     "a function of its own": lambda m, x: Scale.apply(m.a(x), m.a.bias),
-    "recomputed": lambda m, x: checkpoint(lambda x: m.a(m.a(x).tanh()), x, use_reentrant=False),
-    "sorted, time first": lambda m, x: sorted_time_first(m.a, x),
-    "time first, flattened": lambda m, x: m.a(x.transpose(0, 1).flatten(0, 1)).view(3, -1, 6).transpose(0, 1),
-    "reversed": lambda m, x: m.a(m.a(x).flip(0)).flip(0),
-    "sorted by the data": lambda m, x: m.a(m.a(x)[(order := x.sum((1, 2)).argsort())])[order.argsort()],
 }
 
 
@@ -55,12 +45,13 @@ def test_what_the_rules_cannot_follow_takes_the_general_path(name, compression):
     assert_matches(model, squared_output, (torch.randn(5, 3, 6),), compression=compression, slow=True)
 
 
-def test_an_order_that_was_harmless_in_the_first_batch_is_still_caught():
-    model, x = Wired(HIDDEN_USES["sorted by the data"], a=nn.Linear(6, 6)), torch.randn(4, 3, 6)
+@pytest.mark.filterwarnings("error:.*pass of its own")
+def test_an_order_that_was_harmless_in_the_first_batch_is_still_followed():
+    model = Wired(lambda m, x: m.a(m.a(x)[(order := x.sum((1, 2)).argsort())])[order.argsort()], a=nn.Linear(6, 6))
+    x = torch.randn(4, 3, 6)
     x, clipper = x[x.sum((1, 2)).argsort()], Clipper(model, squared_output, 1.0)
     in_order = clipper((x,)).norms
-    with pytest.warns(UserWarning, match="reorders"):
-        torch.testing.assert_close(clipper((x.flip(0),)).norms, in_order.flip(0))
+    torch.testing.assert_close(clipper((x.flip(0),)).norms, in_order.flip(0))
 
 
 @pytest.mark.parametrize(
@@ -149,15 +140,13 @@ def test_state_that_a_forward_pass_updates_is_refused_and_put_back(size):
 
 
 def test_a_zero_layer_cannot_hide_a_wrong_batch_axis():
-    table = torch.randn(12, 5)
-    model = Wired(lambda m, x: m.b(x + m.a(table.to(x.dtype))), a=nn.Linear(5, 5), b=nn.Linear(5, 2))
+    model = Wired(lambda m, x: m.b(m.a(x.transpose(0, 1).flatten(0, 1)).view(12, -1, 5).transpose(0, 1)))
+    model.a, model.b = nn.Linear(5, 5), nn.Linear(5, 2)
     batch, clipper = (torch.randn(6, 12, 5),), Clipper(model, squared_output, 1.0)
     nn.init.zeros_(model.b.weight)
     clipper(batch)
     nn.init.normal_(model.b.weight)
-    with pytest.warns(UserWarning, match="not the examples"):
-        norms = clipper(batch).norms
-    torch.testing.assert_close(norms, tables(model, squared_output, batch).norm(dim=1).float())
+    torch.testing.assert_close(clipper(batch).norms, tables(model, squared_output, batch).norm(dim=1).float())
 
 
 def test_a_loss_whose_randomness_cannot_be_held_still_takes_the_general_path():

@@ -46,6 +46,34 @@ def bert(kind):
     return getattr(hf, kind)(hf.BertConfig(vocab_size=200, max_position_embeddings=12, **SMALL))
 
 
+def translation(family, **options):
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2, "use_cache": False}
+    config = getattr(hf, f"{family}Config")(vocab_size=200, **sizes, **options)
+    batch = text("tokens")
+    return getattr(hf, f"{family}ForConditionalGeneration")(config), batch | {"decoder_input_ids": batch["input_ids"]}
+
+
+def decoder(family, **options):
+    config = getattr(hf, f"{family}Config")(vocab_size=200, num_key_value_heads=1, use_cache=False, **SMALL, **options)
+    return getattr(hf, f"{family}ForCausalLM")(config), text("tokens")
+
+
+def whisper():
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 24}
+    config = hf.WhisperConfig(
+        vocab_size=200, d_model=16, num_mel_bins=5, max_source_positions=12, max_target_positions=9, pad_token_id=0,
+        **{f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()},
+    )  # fmt: skip
+    ids = torch.randint(200, (4, 6))
+    batch = {"input_features": torch.randn(4, 5, 24), "decoder_input_ids": ids, "labels": ids}
+    return hf.WhisperForConditionalGeneration(config), batch
+
+
+def pictures(family, **options):
+    model = getattr(hf, f"{family}ForImageClassification")(getattr(hf, f"{family}Config")(patch_size=2, **options))
+    return model, {"pixel_values": torch.randn(4, 3, 12, 12), "labels": CLASSES}
+
+
 CLASSES = torch.tensor([0, 1, 1, 0])
 CASES = {
     "gpt2": lambda: (gpt2(), text("tokens")),
@@ -60,6 +88,51 @@ CASES = {
     ),
     "llama": lambda: (hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=200, **SMALL)), text("tokens")),
 }
+SWIN = {"image_size": 12, "embed_dim": 8, "depths": [2, 1], "num_heads": [2, 2], "window_size": 2}
+NEWER = {
+    "t5": lambda: translation("T5"),
+    "t5, eager": lambda: translation("T5", attn_implementation="eager"),
+    "whisper": whisper,
+    "swin": lambda: pictures("Swin", **SWIN),
+    "convnext": lambda: pictures("ConvNext", num_stages=2, hidden_sizes=[16, 24], depths=[1, 1]),
+    "mixtral": lambda: decoder("Mixtral", num_local_experts=4),
+    "mixtral, eager": lambda: decoder("Mixtral", num_local_experts=4, experts_implementation="eager"),
+    "qwen": lambda: decoder(
+        "Qwen2Moe", num_experts=12, moe_intermediate_size=8, shared_expert_intermediate_size=8
+    ),
+    "switch": lambda: translation(
+        "SwitchTransformers", num_decoder_layers=1, num_sparse_encoder_layers=1, num_sparse_decoder_layers=1,
+        num_experts=3, expert_capacity=3,
+    ),
+}  # fmt: skip
+
+
+def loss_in_any_precision(model, batch):
+    """Torch's grouped product does not take the oracle's float64."""
+    if next(model.parameters()).dtype == torch.float64:
+        model.set_experts_implementation("eager")
+    return loss(model, batch)
+
+
+@pytest.mark.filterwarnings("error:.*pass of its own")
+@pytest.mark.parametrize("name", NEWER)
+def test_the_newer_model_matches_the_oracle_and_trains_with_dropout(device, name):
+    model, batch = NEWER[name]()
+    model, batch = model.eval().to(device), {key: x.to(device) for key, x in batch.items()}
+    assert_matches(model, loss_in_any_precision, batch, compression=2)
+    assert Clipper(model.train(), loss, 1.0)(batch).norms.gt(0).all()
+
+
+@pytest.mark.filterwarnings("error:.*pass of its own", "ignore:`gradient_checkpointing_enable`")
+@pytest.mark.parametrize("name", ["llama", "t5", "swin", "mixtral"])
+def test_checkpointing_changes_nothing_even_with_dropout(device, name):
+    model, batch = (CASES | NEWER)[name]()
+    model, batch, found = model.train().to(device), {key: x.to(device) for key, x in batch.items()}, []
+    for _ in range(2):
+        torch.manual_seed(0)
+        found.append(Clipper(model, loss, 1.0, compression=2)(batch).table)
+        model.gradient_checkpointing_enable()
+    torch.testing.assert_close(*found)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")

@@ -1,4 +1,4 @@
-"""torch's multi-head attention, which is one function, as the linear layers and the attention inside it."""
+"""Attention with a learned mask, and torch's multi-head attention as the linear layers and the attention inside it."""
 
 import inspect
 from collections.abc import Callable
@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fedsketch.clipping.layers.broadcast import lacks, spread
 from fedsketch.clipping.layers.linear import project
 from fedsketch.clipping.recorder import Recorder, rule
 
@@ -56,6 +57,22 @@ def _mask(a: SimpleNamespace, queries: Tensor, extra_keys: int) -> Tensor | None
     return sum(masks[1:], masks[0]) if masks else None
 
 
+@rule(F.scaled_dot_product_attention)
+def scaled_dot_product(
+    recorder: Recorder, func: Callable, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None,
+    *args: Any, **kwargs: Any,
+) -> Any:  # fmt: skip
+    """For a learned mask, such as a bias for relative positions."""
+    parts = recorder.parts(attn_mask)
+    if not parts or recorder.parts(query):
+        return NotImplemented
+    free = [axis for axis in range(query.dim() - 2) if lacks(attn_mask, query.dim(), axis)]
+    axis = recorder.choose_axis(query, parts, free, free[:2], free[:1])
+    if axis is None:
+        return NotImplemented
+    return func(query, key, value, spread(recorder, attn_mask, list(query.shape), axis, query), *args, **kwargs)
+
+
 @rule(F.multi_head_attention_forward)
 def attention(recorder: Recorder, func: Callable, *args: Any, **kwargs: Any) -> Any:
     bound = _SIGNATURE.bind(*args, **kwargs)
@@ -74,15 +91,19 @@ def attention(recorder: Recorder, func: Callable, *args: Any, **kwargs: Any) -> 
         k, v = (F.pad(x, (0, 0, 0, 1)) for x in (k, v))
     # As in torch, the causal hint replaces the mask where the fused kernel can take it.
     causal = a.is_causal and a.key_padding_mask is None and not a.need_weights
-    mask = None if causal else _mask(a, q, k.shape[1] - len(a.key))
+    with recorder:  # a mask may be learned
+        mask = None if causal else _mask(a, q, k.shape[1] - len(a.key))
     q, k, v = (x.unflatten(2, (a.num_heads, -1)).transpose(1, 2) for x in (q, k, v))
     dropout, weights = a.dropout_p if a.training else 0.0, None
     if a.need_weights:
         scores = q * q.shape[-1] ** -0.5 @ k.mT
-        weights = F.dropout((scores if mask is None else scores + mask).softmax(-1), dropout)
+        with recorder:
+            scores = scores if mask is None else scores + mask
+        weights = F.dropout(scores.softmax(-1), dropout)
         mixed, weights = weights @ v, weights.mean(1) if a.average_attn_weights else weights
     else:
-        mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=causal)
+        with recorder:
+            mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=causal)
     with recorder:
         out = F.linear(mixed.transpose(1, 2).flatten(2), a.out_proj_weight, a.out_proj_bias)
     return out.transpose(0, 1).contiguous(), weights

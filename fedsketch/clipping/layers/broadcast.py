@@ -15,7 +15,7 @@ from fedsketch.clipping.recorder import Recorder, rule
 from fedsketch.kernels.reference import wide
 
 
-def _spread(recorder: Recorder, weight: Tensor, shape: list[int], axis: int, x: Tensor | None) -> Tensor:
+def spread(recorder: Recorder, weight: Tensor, shape: list[int], axis: int, x: Tensor | None) -> Tensor:
     """`weight`, tapped, with the rank of `shape` and its length along the batch axis."""
     parts, size = recorder.parts(weight), recorder.size
     view = weight.detach().reshape([1] * (len(shape) - weight.dim()) + list(weight.shape))
@@ -29,19 +29,21 @@ def _spread(recorder: Recorder, weight: Tensor, shape: list[int], axis: int, x: 
     return recorder.tap(view, x, parts, terms, axis=axis)
 
 
-def _lacks(weight: Tensor, rank: int, axis: int) -> bool:
+def lacks(weight: Tensor, rank: int, axis: int) -> bool:
+    """Whether `weight` is broadcast along this axis of a tensor of this rank."""
     at = axis - (rank - weight.dim())
     return weight.dim() <= rank and (at < 0 or weight.shape[at] == 1)
 
 
-_NAMES = ("add", "sub", "mul", "div", "pow", "maximum", "minimum", "addcmul", "lerp", "where")
+_NAMES = ("add", "sub", "mul", "div", "pow", "maximum", "minimum", "addcmul", "lerp", "where", "masked_fill")
 _OPERATORS = ("add", "sub", "mul", "truediv", "pow")
+_IN_PLACE = {getattr(Tensor, name) for name in (*(f"{x}_" for x in _NAMES[:4]), *(f"__i{x}__" for x in _OPERATORS))}
 
 
 @rule(
     *(getattr(owner, name) for name in _NAMES for owner in (torch, Tensor)),
-    *(getattr(Tensor, f"{name}_") for name in _NAMES[:4]),
-    *(getattr(Tensor, f"__{kind}{name}__") for name in _OPERATORS for kind in ("", "r", "i")),
+    *(getattr(Tensor, f"__{kind}{name}__") for name in _OPERATORS for kind in ("", "r")),
+    *_IN_PLACE,
 )
 def elementwise(recorder: Recorder, func: Callable, *args: Any, **kwargs: Any) -> Any:
     weights = [x for x in args if recorder.parts(x)]
@@ -49,17 +51,19 @@ def elementwise(recorder: Recorder, func: Callable, *args: Any, **kwargs: Any) -
     if not others:
         return NotImplemented
     x = max(others, key=lambda other: (other.dim(), other.numel()))
-    axis = recorder.batch_axis(x, 0, recorder.parts(weights[0]), second=True)
-    if axis is None or not all(_lacks(weight, x.dim(), axis) for weight in weights):
+    if not x.numel() or not x.dim() or (func in _IN_PLACE and recorder.parts(args[0])):
         return NotImplemented
-    if x.shape[axis] != recorder.size and not x.requires_grad:  # more likely a constant, such as a mask
+    free = [axis for axis in range(x.dim()) if all(lacks(weight, x.dim(), axis) for weight in weights)]
+    first = [axis for axis in free if axis < 2]
+    axis = recorder.choose_axis(x, recorder.parts(weights[0]), free, first, [0] if 0 in free else [])
+    if axis is None:
         return NotImplemented
 
-    def spread(weight: Tensor) -> Tensor:
-        view = _spread(recorder, weight, list(x.shape), axis, x)
+    def tapped(weight: Tensor) -> Tensor:
+        view = spread(recorder, weight, list(x.shape), axis, x)
         return view if weight.dim() else view.to(torch.result_type(x, weight))  # a scalar does not promote
 
-    return func(*(spread(arg) if recorder.parts(arg) else arg for arg in args), **kwargs)
+    return func(*(tapped(arg) if recorder.parts(arg) else arg for arg in args), **kwargs)
 
 
 @rule(Tensor.expand, Tensor.expand_as, Tensor.broadcast_to, torch.broadcast_to, Tensor.repeat, Tensor.tile)
@@ -67,13 +71,19 @@ def expand(recorder: Recorder, func: Callable, input: Tensor, *args: Any, **kwar
     if not recorder.parts(input):
         return NotImplemented
     out = func(input.detach(), *args, **kwargs)
-    axes = [i for i, length in enumerate(out.shape[:2]) if length == recorder.size and _lacks(input, out.dim(), i)]
-    axis = recorder.choose_axis(recorder.parts(input), axes)
+    if not out.numel() or not out.dim():
+        return NotImplemented
+    # Copies are counted on axes of their own, since `repeat` may lay them along one that the weight has.
+    have = [1] * (out.dim() - input.dim()) + list(input.shape)
+    copies = torch.empty([length // own for length, own in zip(out.shape, have, strict=True)], device="meta")
+    first = range(min(2, out.dim()))
+    axis = recorder.choose_axis(copies, recorder.parts(input), first, first, [0])
     if axis is None:
         return NotImplemented
-    view = _spread(recorder, input, list(out.shape), axis, None)
+    each = spread(recorder, input, [copies.shape[axis], *have], 0, None)
+    view = each.movedim(0, axis).flatten(axis, axis + 1)
     if func in (Tensor.repeat, Tensor.tile):
-        return view.repeat([length // max(have, 1) for length, have in zip(out.shape, view.shape, strict=True)])
+        return view.repeat([length // own for length, own in zip(out.shape, view.shape, strict=True)])
     return view.expand(out.shape)
 
 
@@ -81,5 +91,5 @@ def expand(recorder: Recorder, func: Callable, input: Tensor, *args: Any, **kwar
 def prelu(recorder: Recorder, func: Callable, input: Tensor, weight: Tensor) -> Any:
     if input.dim() < 2 or recorder.batch_axis(input, input.dim() - 1, recorder.parts(weight)) is None:
         return NotImplemented
-    slopes = _spread(recorder, weight, [len(input), -1], 0, input).to(input.dtype)
+    slopes = spread(recorder, weight, [len(input), -1], 0, input).to(input.dtype)
     return torch.where(input > 0, input, input * slopes.view(*slopes.shape, *[1] * (input.dim() - 2)))

@@ -62,5 +62,5 @@ def convolution(recorder: Recorder, func: Callable, input: Tensor, weight: Tenso
             sums = wide(gradient).sum(tuple(range(2, gradient.dim())))
             yield from formed_terms(biases, sums if len(sums) == size else sums.unflatten(0, (size, -1)).sum(1))
 
-    inputs = [part.fold(input, 0 if transposed else 1, 1, groups) for part in weights]
+    inputs = recorder.folded(weights, input, 0 if transposed else 1, 1, groups)
     return recorder.tap(out, input, weights + biases, terms, *inputs)

@@ -46,6 +46,9 @@ def _apply_rule(recorder: Recorder, module: nn.Module, stack: contextlib.ExitSta
         module._parameters.update(own)
         if not isinstance(out, Tensor) or out.shape[:1] != (size,):
             raise Unbatchable(f"{kind.__name__} has a rule, but does not return one tensor with the batch first")
+        if recorder.owners:
+            for x in (out, *inputs):
+                recorder.owners.expect_in_order(x, f"the rule for {kind.__name__}")
         plain = {i: x for i, x in enumerate(inputs) if not isinstance(x, Tensor)}
         tensors, count = [x for x in inputs if isinstance(x, Tensor)], len(inputs)
 

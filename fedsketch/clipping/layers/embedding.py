@@ -1,4 +1,4 @@
-"""Embeddings and bags of them."""
+"""Embeddings, bags of them, and other tables whose lines are looked up."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,11 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedsketch.clipping.parts import Derived, Terms
+from fedsketch.clipping.parts import StandIn, Terms, formed_terms
+from fedsketch.clipping.recomputation import not_recomputed
 from fedsketch.clipping.recorder import Recorder, rule
 from fedsketch.clipping.terms import Lookup, Outer
 from fedsketch.errors import FedsketchError
+from fedsketch.kernels.reference import wide
 from fedsketch.sketch.factored import AimedPart
+
+_READS_PER_LINE, _NARROW = 4, 64  # where a table is summed column by column, as a bias for each head is
 
 
 def _refuse_mixing(max_norm: float | None, scale_grad_by_freq: bool) -> None:
@@ -25,32 +29,48 @@ def embedding(
     max_norm: float | None = None, norm_type: float = 2.0, scale_grad_by_freq: bool = False, sparse: bool = False,
 ) -> Any:  # fmt: skip
     _refuse_mixing(max_norm, scale_grad_by_freq)
-    parts, size = recorder.parts(weight), recorder.size
-    if not parts or not input.numel():
+    return look_up(recorder, weight, input, padding_idx)
+
+
+def _summed_by_line(ids: Tensor, gradient: Tensor, height: int) -> Tensor:
+    """(examples, height, width), for a table that is read far more often than it has lines."""
+    columns = wide(gradient).mT
+    return columns.new_zeros(*columns.shape[:2], height).scatter_add_(2, ids[:, None].expand_as(columns), columns).mT
+
+
+def look_up(recorder: Recorder, weight: Tensor, ids: Tensor, padding_idx: int | None = None) -> Any:
+    """`weight[ids]`, for a weight of any rank and ids that are not negative."""
+    parts, size, line = recorder.parts(weight), recorder.size, weight.shape[1:]
+    if not parts or not ids.numel() or not weight.numel() or any(part.block.groups != 1 for part in parts):
         return NotImplemented
-    padding = None if padding_idx is None else padding_idx % len(weight)
+    height, padding = len(weight), None if padding_idx is None else padding_idx % len(weight)
 
     def terms(gradient: Tensor, ids: Tensor) -> Terms:
-        ids, g = ids.reshape(size, -1), gradient.reshape(size, -1, gradient.shape[-1])
+        ids = ids.reshape(size, -1).long()
+        g = gradient.reshape(*ids.shape, line.numel())
+        g = g if padding is None else g.masked_fill((ids == padding)[..., None], 0)
+        if g.is_cpu and ids.shape[1] >= _READS_PER_LINE * height and line.numel() <= _NARROW:
+            yield from formed_terms(parts, _summed_by_line(ids, g, height))
+            return
         for part in parts:
-            rows = part.fold(g, 1, -1)
-            rows = rows if padding is None else rows.masked_fill((ids == padding)[..., None], 0)
+            rows = part.fold(g.unflatten(2, line), 1, 2).flatten(2) if line else g
             if isinstance(part, AimedPart):
                 yield part, Outer(part.bases[0][ids].to(rows), rows)
             else:
                 yield part, Lookup(ids, rows, part.block.folded[0], part.hashes[0])
 
-    if input.dim() == 1:
-        axis = recorder.choose_axis(parts, [0] if len(input) == size else [])
-    else:
-        axis = recorder.batch_axis(input, 0, parts, second=True)
+    def read(table: Tensor) -> Tensor:
+        return F.embedding(ids, table, padding_idx) if table.dim() == 2 else table[ids]
+
+    axis = recorder.batch_axis(ids, 0, parts, second=True)
     if axis is not None:
-        return recorder.tap(F.embedding(input, weight.detach()), input, parts, terms, input, axis=axis)
-    if isinstance(parts[0], Derived):
+        return recorder.tap(read(weight.detach()), ids, parts, terms, ids, axis=axis)
+    if isinstance(parts[0], StandIn):
         return NotImplemented
     # The ids are the same for every example, as positions are.
-    out, ids = F.embedding(input, weight, padding_idx), input.clone()
-    recorder.derive(out, parts, lambda gradients: terms(gradients, ids.expand(size, *ids.shape)))
+    with not_recomputed():
+        out, same = read(weight), ids.clone()
+    recorder.weights.derive(out, parts, lambda gradients: terms(gradients, same.expand(size, *same.shape)))
     return out
 
 

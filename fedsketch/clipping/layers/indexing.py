@@ -1,4 +1,7 @@
-"""Indexing that may move examples about. The order can depend on the data, so no earlier check vouches for it."""
+"""Indexing into a weight, and indexing that may move examples about.
+
+An order can depend on the data, so no earlier check vouches for it. It is noted here, unless `Owners` follows the rows.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsketch.clipping.layers.embedding import embedding
+from fedsketch.clipping.layers.embedding import look_up
 from fedsketch.clipping.recorder import Recorder, rule
 
 
@@ -19,14 +22,16 @@ def _any_activation(recorder: Recorder, values: Sequence[Any]) -> bool:
 
 def _note_selection(recorder: Recorder, moved: Sequence[Any]) -> None:
     """The data decide how many rows an example has."""
-    recorder.ragged = recorder.size > 1
+    if recorder.owners:
+        return
+    recorder.guesses.ragged = recorder.size > 1
     if _any_activation(recorder, moved):
         recorder.reorderings.append((torch.empty(0), torch.tensor(True)))
 
 
 def _note_index(recorder: Recorder, moved: Sequence[Any], x: Tensor, axis: int, index: Any) -> None:
     """Notes whether `index` takes any row from its place along what may be the batch axis."""
-    if not isinstance(index, Tensor | list | np.ndarray) or axis >= x.dim():
+    if recorder.owners or not isinstance(index, Tensor | list | np.ndarray) or axis >= x.dim():
         return
     length, index = x.shape[axis], torch.as_tensor(index)
     if index.dim() == 0 or (axis > 0 and (length != recorder.size or index.shape != (length,))):
@@ -38,13 +43,55 @@ def _note_index(recorder: Recorder, moved: Sequence[Any], x: Tensor, axis: int, 
         recorder.reorderings.append((index, (index != rows).any()))
 
 
+def _is_ids(index: Any) -> bool:
+    return isinstance(index, Tensor) and index.dim() > 0 and index.dtype in (torch.int32, torch.int64)
+
+
+def _read(recorder: Recorder, weight: Tensor, axis: int, indices: Sequence[Tensor]) -> Any:
+    """`weight`, with `indices` for neighbouring axes from `axis` on."""
+    if not weight.numel():
+        return NotImplemented
+    axes, ids = range(axis, axis + len(indices)), None
+    for length, index in zip(weight.shape[axis:], indices, strict=False):
+        index = index.to(weight.device).long()
+        index = torch.where(index < 0, index + length, index)
+        # An index out of range must still fail, and not read a neighbour's line.
+        index = index.masked_fill((index < 0) | (index >= length), weight.numel())
+        ids = index if ids is None else ids * length + index
+    assert ids is not None
+    with recorder:
+        table = weight.movedim(tuple(axes), tuple(range(len(axes)))) if axis else weight
+        table = table.flatten(0, len(axes) - 1)
+    out = look_up(recorder, table, ids)
+    if out is NotImplemented or not axis:
+        return out
+    with recorder:
+        return out.movedim(tuple(range(ids.dim())), tuple(range(axis, axis + ids.dim())))
+
+
+def _subscripted(recorder: Recorder, weight: Tensor, indices: Any) -> Any:
+    entries = list(indices) if isinstance(indices, tuple) else [indices]
+    places = [i for i, entry in enumerate(entries) if _is_ids(entry)]
+    others = [entry for entry in entries if not _is_ids(entry)]
+    plain = all(entry is None or entry is ... or isinstance(entry, slice) for entry in others)
+    if not places or not plain or places[-1] - places[0] >= len(places):
+        return NotImplemented
+    if any(entry not in (..., slice(None)) for entry in others):
+        with recorder:
+            weight = weight[tuple(slice(None) if i in places else entry for i, entry in enumerate(entries))]
+    if sum(entry is not ... for entry in entries) > weight.dim():
+        return NotImplemented
+    from_the_end = any(entry is ... for entry in entries[: places[0]])
+    axis = places[0] + (weight.dim() - len(entries) if from_the_end else 0)
+    return _read(recorder, weight, axis, [entries[i] for i in places])
+
+
 @rule(Tensor.__getitem__, Tensor.__setitem__, Tensor.index_put, Tensor.index_put_, torch.index_put)
 def subscript(
     recorder: Recorder, func: Callable, input: Tensor, indices: Any, values: Any = None, accumulate: bool = False
 ) -> Any:
-    looks_up = values is None and isinstance(indices, Tensor) and indices.dtype == torch.int64 and input.dim() == 2
-    if looks_up and recorder.parts(input):
-        return embedding(recorder, func, (indices % len(input)).to(input.device), input)
+    if values is None and recorder.parts(input):
+        return _subscripted(recorder, input, indices)
     first, second = (*indices, None, None)[:2] if isinstance(indices, tuple) else (indices, None)
     moved = [input if values is None else values]
     _note_index(recorder, moved, input, *((1, second) if isinstance(first, slice) else (0, first)))
@@ -67,6 +114,8 @@ def along_a_dim(
     **named: Any,
 ) -> Any:
     axis = (named.get("axis", 0) if dim is None else dim) % max(input.dim(), 1)
+    if func in (torch.index_select, Tensor.index_select) and recorder.parts(input) and input.dim() and _is_ids(index):
+        return _read(recorder, input, axis, [index])
     if axis < 2:
         _note_index(recorder, [input, *rest, *named.values()], input, axis, index)
     return NotImplemented

@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedsketch.clipping.parts import Derived, Terms, formed_terms
+from fedsketch.clipping.layers.einsum import matrix_product
+from fedsketch.clipping.parts import Terms, formed_terms
 from fedsketch.clipping.recorder import Recorder, as_multiplied, rule
 from fedsketch.clipping.terms import Outer
 from fedsketch.kernels.reference import wide
-from fedsketch.sketch.factored import Part
+from fedsketch.sketch.factored import Part, fold_each
 
 
 def by_example(x: Tensor, size: int) -> Tensor:
@@ -23,10 +24,12 @@ def linear_terms(
     weights: list[Part], biases: list[Part], g: Tensor, inputs: list[Tensor], transposed: bool = False
 ) -> Terms:
     """`g` is by example, and `inputs` holds the layer's input as each of `weights` folds it."""
-    for part, folded in zip(weights, inputs, strict=True):
-        a = by_example(folded, len(g))
-        factors = (a, part.fold(g, 1, -1), None) if transposed else (part.before_hash(g, -1), a, part.hashes[0])
-        yield part, Outer(*factors)
+    if len(weights) == 1 and not transposed:  # the kernel that forms its tables can fold as it reads
+        yield weights[0], Outer(weights[0].before_hash(g, -1), by_example(inputs[0], len(g)), weights[0].hashes[0])
+    else:
+        for part, folded, own in zip(weights, inputs, fold_each(weights, g, int(transposed)), strict=True):
+            a = by_example(folded, len(g))
+            yield part, Outer(a, own) if transposed else Outer(own, a)
     if biases:
         yield from formed_terms(biases, g[:, 0] if g.shape[1] == 1 else wide(g).sum(1))
 
@@ -46,8 +49,8 @@ def project(
             return F.linear(x, weight[None]).squeeze(-1)
     if weight.dim() != 2 or (bias is not None and bias.shape != (weight.shape[transposed],)):
         return NotImplemented
-    if weights and isinstance(weights[0], Derived) and weights[0].transpose_of is not None:
-        return project(recorder, x, weights[0].transpose_of, bias, not transposed, rows)
+    if (swapped := recorder.weights.transpose_of(weight)) is not None:
+        return project(recorder, x, swapped, bias, not transposed, rows)
     axis = recorder.batch_axis(x, 1, weights + biases, second=True)
     if axis is None or any(part.block.groups != 1 for part in weights):
         return NotImplemented
@@ -61,7 +64,7 @@ def project(
         return linear_terms(weights, biases, F.pad(g, margins) if margins else g, list(inputs), transposed)
 
     x = as_multiplied(x)
-    inputs = [part.fold(x, 0 if transposed else 1, -1) for part in weights]
+    inputs = recorder.folded(weights, x, 0 if transposed else 1, -1)
     return recorder.tap(F.linear(x, matrix, shift), x, weights + biases, terms, *inputs, axis=axis)
 
 
@@ -70,11 +73,12 @@ def linear(recorder: Recorder, func: Callable, input: Tensor, weight: Tensor, bi
     return project(recorder, input, weight, bias)
 
 
-@rule(torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm)
+@rule(torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm, torch.bmm, Tensor.bmm)
 def matmul(recorder: Recorder, func: Callable, *args: Tensor, **kwargs: Any) -> Any:
-    return (
-        project(recorder, args[0], args[1], None, transposed=True) if len(args) == 2 and not kwargs else NotImplemented
-    )
+    if len(args) != 2 or kwargs or not any(map(recorder.parts, args)):
+        return NotImplemented
+    out = project(recorder, args[0], args[1], None, transposed=True)
+    return matrix_product(recorder, func, *args) if out is NotImplemented else out
 
 
 @rule(torch.addmm, Tensor.addmm)

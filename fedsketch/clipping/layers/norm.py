@@ -83,9 +83,9 @@ def group_norm(
     rows, channels = input.shape[:2]
 
     def terms(gradient: Tensor, a: Tensor, mean: Tensor, rstd: Tensor) -> Terms:
-        a, gradient = (t.reshape(rows, channels, -1).mT for t in (a, gradient))
-        sums = fused.backend(a).affine_gradients(a, gradient, mean.view(rows, 1, -1), rstd.view(rows, 1, -1))
-        scale, shift = sums if rows == size else (t.view(size, -1, channels).sum(1) for t in sums)
+        a, gradient = (t.reshape(len(t), channels, -1).mT for t in (a, gradient))
+        sums = fused.backend(a).affine_gradients(a, gradient, mean.view(len(a), 1, -1), rstd.view(len(a), 1, -1))
+        scale, shift = sums if len(a) == size else (t.view(size, -1, channels).sum(1) for t in sums)
         return [*formed_terms(weights, scale), *formed_terms(biases, shift)]
 
     x, weight, bias = _for_native(input, recorder.constant(weight), recorder.constant(bias))
@@ -100,13 +100,36 @@ def instance_norm(
     recorder: Recorder, func: Callable, input: Tensor, running_mean: Any = None, running_var: Any = None,
     weight: Any = None, bias: Any = None, use_input_stats: bool = True, momentum: float = 0.1, eps: float = 1e-5,
 ) -> Any:  # fmt: skip
-    if running_mean is not None or not use_input_stats:
+    if not use_input_stats:
+        return _with_fixed_statistics(recorder, input, running_mean, running_var, weight, bias, eps)
+    if running_mean is not None:
         return NotImplemented
     return group_norm(recorder, func, input, input.shape[1], weight, bias, eps)
 
 
 @rule(F.batch_norm)
-def batch_norm(recorder: Recorder, func: Callable, *args: Any, **kwargs: Any) -> Any:
-    if kwargs.get("training", args[5:6] == (True,)):
+def batch_norm(
+    recorder: Recorder, func: Callable, input: Tensor, running_mean: Any, running_var: Any, weight: Any = None,
+    bias: Any = None, training: bool = False, momentum: float = 0.1, eps: float = 1e-5,
+) -> Any:  # fmt: skip
+    if training:
         raise FedsketchError("the model calls batch_norm, which mixes the examples of a batch: use group_norm")
-    return NotImplemented
+    return _with_fixed_statistics(recorder, input, running_mean, running_var, weight, bias, eps)
+
+
+def _with_fixed_statistics(
+    recorder: Recorder, x: Tensor, mean: Tensor, variance: Tensor, weight: Any, bias: Any, eps: float
+) -> Any:
+    weights, biases, size = recorder.parts(weight), recorder.parts(bias), recorder.size
+    if recorder.batch_axis(x, x.dim() - 1, weights + biases) is None:
+        return NotImplemented
+    channels, centre, rstd = x.shape[1], wide(mean), (wide(variance) + eps).rsqrt()
+
+    def terms(gradient: Tensor, a: Tensor) -> Terms:
+        a, gradient = (t.reshape(len(t), channels, -1).mT for t in (a, gradient))
+        sums = fused.backend(a).affine_gradients(a, gradient, *(t.repeat(len(a), 1, 1) for t in (centre, rstd)))
+        scale, shift = (t.view(size, -1, channels).sum(1) for t in sums)
+        return [*formed_terms(weights, scale), *formed_terms(biases, shift)]
+
+    out = F.batch_norm(x, mean, variance, recorder.constant(weight), recorder.constant(bias), False, 0.0, eps)
+    return recorder.tap(out, x, weights + biases, terms, x)

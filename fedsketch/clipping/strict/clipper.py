@@ -23,6 +23,7 @@ from fedsketch.clipping import modes
 from fedsketch.clipping.batches import Batch, LossFn, form_of, gather, mapped, size_of
 from fedsketch.clipping.bounds import Bounds
 from fedsketch.clipping.clipper import Clipped
+from fedsketch.clipping.eager import never_compiled
 from fedsketch.clipping.isolation import restored
 from fedsketch.clipping.model import layout_of
 from fedsketch.clipping.padding import halving, in_full_groups
@@ -65,6 +66,7 @@ class StrictClipper:
         self._shapes: dict[Hashable, Shape] = {}
         self._has_failed = False
 
+    @never_compiled
     @torch.enable_grad()
     def shape_for(self, like: Batch, may_refuse: bool = False) -> Shape:
         """Reads only the form of `like`. A model that plainly mixes examples is refused, or else runs them alone."""
@@ -82,6 +84,7 @@ class StrictClipper:
                 warnings.warn(f"{reason}, so each example gets a pass of its own: correct, but slow", stacklevel=1)
         return self._shapes[key]
 
+    @never_compiled
     @torch.enable_grad()
     def __call__(self, batch: Batch, seed: int = 0) -> Clipped:
         """An example that fails has the norm NaN."""
@@ -100,6 +103,7 @@ class StrictClipper:
         with shape.kernels.in_use():
             return self._summed(in_full_groups(order, shape.width, attempt), size)
 
+    @never_compiled
     @torch.enable_grad()
     def by_unit(self, batch: Batch, units: Tensor, seed: int = 0) -> Clipped:
         """As `Clipper.by_unit`. A unit with a row that fails adds zero, and has the norm NaN."""

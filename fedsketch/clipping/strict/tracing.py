@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fedsketch.clipping.dispatch import KernelMode, is_random, tensors_in
+from fedsketch.clipping.dispatch import KernelMode, is_random, tensors_in, without_chance
 from fedsketch.clipping.parts import Unbatchable
 from fedsketch.clipping.strict.kernels import leaves_a_tail
 
@@ -22,8 +22,6 @@ aten = torch.ops.aten
 _EXPORTS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr, Tensor.__repr__}
 _READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _UNWRITTEN = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
-_DRAWS = {aten.rand, aten.rand_like, aten.randn, aten.randn_like, aten.uniform_, aten.normal_}
-_MASKS = {aten.bernoulli, aten.bernoulli_}
 _CHECK_VALUES = ("binary_cross_entropy", "_linalg_check_errors", "multinomial", "bernoulli", "poisson")
 _CHECK_INDICES = ("embedding", "_embedding_bag", "index", "gather", "scatter", "take", "nll_loss")  # as names begin
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -46,19 +44,6 @@ def _refusable(name: str, inputs: list[Tensor]) -> list[Tensor]:
     if name.startswith(_CHECK_INDICES):
         return [x for x in inputs if not x.is_floating_point()]
     return inputs if name in _CHECK_VALUES else []
-
-
-def _without_chance(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    """Random draws belong to a place in the pass, and would hide whether the place matters otherwise."""
-    names = [argument.name for argument in func._schema.arguments]
-    if func.overloadpacket is aten.native_dropout or "dropout_p" in names:
-        place = names.index("dropout_p" if "dropout_p" in names else "p")
-        args = tuple(0.0 if at == place else value for at, value in enumerate(args))
-        kwargs = {name: 0.0 if name == names[place] else value for name, value in kwargs.items()}
-    result = func(*args, **kwargs)
-    if func.overloadpacket in _DRAWS | _MASKS:
-        result.fill_(1 if func.overloadpacket in _MASKS else 0.5)
-    return result
 
 
 class _Influence:
@@ -106,7 +91,7 @@ class Tracer(KernelMode):
             self.note_read("item" if name == "_local_scalar_dense" else name, inputs)
         if self._of_chance.reaches(_refusable(name, inputs)):  # a pass that fails is run again, with other draws
             self.doubt = self.doubt or f"whether {name} fails may depend on random draws"
-        result = _without_chance(func, args, kwargs)
+        result = without_chance(func, args, kwargs)
         outputs, draws = tensors_in(result), is_random(func, args, kwargs)
         if func._schema.is_mutable and self._weights.reaches(outputs):
             self.doubt = self.doubt or "the model writes to its own weights"

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from fedsketch.clipping import checks, made_up
+from fedsketch.clipping.axes import Axes
 from fedsketch.clipping.batches import Batch, losses_of, mapped, take, telling_size, tensors_of
 from fedsketch.clipping.generators import own_generators, states_outside_torch
 from fedsketch.clipping.isolation import restored
 from fedsketch.clipping.memory import SavedBytes
 from fedsketch.clipping.parts import Unbatchable, real_terms
 from fedsketch.clipping.passes import Pass, Passes, recorded_pass
-from fedsketch.clipping.recorder import Axes, Site
+from fedsketch.clipping.recorder import Site
 from fedsketch.clipping.shared_draws import require_own_draws
 from fedsketch.clipping.strict.exact import in_float64
 from fedsketch.clipping.strict.kernels import Kernels
@@ -81,10 +82,11 @@ def vet(passes: Passes, like: Batch, sketch: FactoredSketch, most: int) -> Shape
 
 def _examples_that_fit(passes: Passes, few: Batch, sketch: FactoredSketch) -> int:
     """Also learns the batch axes."""
-    passes.axes, saved, count = {}, SavedBytes(passes.model), telling_size(few)
-    examples = recorded_pass(*passes.record(mapped(few, torch.clone), sketch, counting=saved))
-    doubles = sum(term.held for term in in_float64(examples, slice(count)).values())
-    return saved.examples_that_fit(count, 3 * doubles, passes.device, fixed=True)
+    passes.learn_axes(few, sketch)
+    saved, count = SavedBytes(passes.model), telling_size(few)
+    recorder, losses = passes.record(mapped(few, torch.clone), sketch, counting=saved)
+    doubles = sum(term.held for term in in_float64(recorded_pass(recorder, losses), slice(count)).values())
+    return saved.examples_that_fit(count, 3 * doubles + recorder.most_recomputed(), passes.device, fixed=True)
 
 
 def _kernels_that_agree(

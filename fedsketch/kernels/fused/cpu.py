@@ -21,6 +21,7 @@ Array = Any
 L: Any = np.uint64
 _RUN = 2048  # positions multiplied at a time, so that the operands stay in cache
 _FEW_CHANNELS, _MANY_POSITIONS = 64, 256  # where reading windows in place beats unfolding them
+_MANY_GROUPS = 16  # where a depthwise convolution has channels enough to fill vectors
 _UNFOLDED_AT_ONCE = 1 << 19  # values, so that they are still in cache for the product
 _MOST_GATHERED = 1 << 16  # values for each image
 _SUMS = {"reassoc", "contract"}  # sums may be vectorised, but NaN still spreads
@@ -103,6 +104,8 @@ def _phases(geometry: Geometry, channels: int) -> tuple[list[int], np.ndarray]:
 
 def window_products(left: Tensor, hash: RotatedHash | None, image: Tensor, geometry: Geometry) -> Tables:
     left, count = folded(left.unflatten(1, (geometry.groups, -1)), hash, 2), math.prod(geometry.positions)
+    if left.shape[2] == 1 and image.shape[1] == geometry.groups >= _MANY_GROUPS:
+        return _depthwise_products(left[:, :, 0], image, geometry), None
     if left.shape[2] <= _FEW_CHANNELS and count >= _MANY_POSITIONS and math.prod(geometry.kernel) > 1:
         return _products_in_place(left, image, geometry), None
     width = image.shape[1] * math.prod(geometry.kernel)
@@ -134,6 +137,51 @@ def _products_in_place(left: Tensor, image: Tensor, geometry: Geometry) -> Tenso
     flat = image.reshape(rows, -1).contiguous()
     _shifted_dots(spread.view(rows, height, -1).numpy(), flat.numpy(), offsets, length, out.numpy())
     return out.view(len(left), -1)
+
+
+@_serial
+def _channel_dots(left: Array, image: Array, corners: Array, taps: Array, out: Array) -> None:
+    """out[k, c] = the sum over p of left[p, c] * image[corners[p] + taps[k], c], four positions at a time."""
+    out[:] = 0
+    whole = len(corners) // 4 * 4
+    for p in range(0, whole, 4):
+        w, x, y, z = left[p], left[p + 1], left[p + 2], left[p + 3]
+        for k in range(len(taps)):
+            a, b = image[corners[p] + taps[k]], image[corners[p + 1] + taps[k]]
+            c, d, sums = image[corners[p + 2] + taps[k]], image[corners[p + 3] + taps[k]], out[k]
+            for i in range(L(len(sums))):
+                sums[i] += w[i] * a[i] + x[i] * b[i] + y[i] * c[i] + z[i] * d[i]
+    for p in range(whole, len(corners)):
+        for k in range(len(taps)):
+            w, a, sums = left[p], image[corners[p] + taps[k]], out[k]
+            for i in range(L(len(sums))):
+                sums[i] += w[i] * a[i]
+
+
+@_threaded
+def _depthwise_dots(left: Array, image: Array, corners: Array, taps: Array, out: Array) -> None:
+    for n in prange(len(out)):
+        _channel_dots(left[n], image[n], corners, taps, out[n])
+
+
+@functools.lru_cache(maxsize=64)
+def _corners_and_taps(geometry: Geometry) -> list[np.ndarray]:
+    """Where each window starts in the padded image, and where each tap lies in a window."""
+    steps = [math.prod(geometry.extents[axis + 1 :]) for axis in range(len(geometry.kernel))]
+    return [
+        grid_offsets([range(0, n * gap * step, gap * step) for n, gap, step in zip(*each, steps, strict=True)]).numpy()
+        for each in ((geometry.positions, geometry.stride), (geometry.kernel, geometry.dilation))
+    ]
+
+
+def _depthwise_products(left: Tensor, image: Tensor, geometry: Geometry) -> Tensor:
+    """Each channel meets only itself, so there is no matrix product. Vectors run across the channels instead."""
+    use_torch_threads()
+    corners, taps = _corners_and_taps(geometry)
+    left, image = (x.float().movedim(1, -1).contiguous().flatten(1, -2) for x in (left, geometry.padded(image)))
+    out = left.new_empty(len(left), len(taps), geometry.groups)
+    _depthwise_dots(left.numpy(), image.numpy(), corners, taps, out.numpy())
+    return out.mT.flatten(1)
 
 
 @_serial

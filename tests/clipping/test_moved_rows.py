@@ -1,0 +1,183 @@
+"""Models that move their examples' rows about, by shape or by the data. Those that also mix them must not be fast."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from fedsketch import Clipper, FedsketchError
+from fedsketch.clipping.strict import StrictClipper
+from tests.oracle import Wired, assert_matches, squared_output, tables
+
+EXPERTS, WIDTH = 4, 8
+
+
+def wired(function, device="cpu"):
+    experts = [nn.Sequential(nn.Linear(WIDTH, 12), nn.LayerNorm(12), nn.Tanh(), nn.Linear(12, WIDTH)) for _ in range(4)]
+    model = Wired(
+        function, a=nn.Linear(WIDTH, WIDTH), router=nn.Linear(WIDTH, EXPERTS), experts=nn.ModuleList(experts),
+        stack=torch.randn(EXPERTS, WIDTH, WIDTH) / 3, shifts=torch.randn(EXPERTS, WIDTH), v=torch.randn(WIDTH),
+        conv=nn.Sequential(nn.Conv1d(5, 6, 3), nn.GroupNorm(2, 6)),
+    )  # fmt: skip
+    return model.to(device)
+
+
+def by_masks(m, x):
+    gates, chosen = m.router(x).softmax(-1).max(-1)
+    out = torch.zeros_like(x)
+    for i, expert in enumerate(m.experts):
+        out[chosen == i] += expert(x[chosen == i]) * gates[chosen == i, None]
+    return m.a(out)
+
+
+def by_indices(m, x, admit=lambda rows, gates: rows):
+    tokens = m.a(x).flatten(0, 1)
+    gates, chosen = m.router(tokens).softmax(-1).topk(2)
+    out = tokens.new_zeros(tokens.shape)
+    for i in chosen.unique():
+        rows = admit(torch.where((chosen == i).any(1))[0], m.router(tokens)[:, i])
+        gate = (gates * (chosen == i)).sum(1, keepdim=True)[rows]
+        out.index_add_(0, rows, (F.linear(tokens[rows], m.stack[i], m.shifts[i]) * m.v).tanh() * gate)
+    return out.view_as(x)
+
+
+def by_sorting(m, x):
+    tokens = m.a(x).flatten(0, 1)
+    chosen, order = m.router(tokens).argmax(1).sort()
+    runs = tokens.index_select(0, order).split(chosen.bincount(minlength=EXPERTS).tolist())
+    out = torch.cat([expert(run) for expert, run in zip(m.experts, runs, strict=True)]) + m.shifts[chosen]
+    return out[order.argsort()].view_as(x)
+
+
+def whole_examples(m, x):
+    rows = (x[:, 0, 0] > 0).nonzero()[:, 0]
+    return x.new_zeros(len(x), 6, 6).index_copy(0, rows, m.conv(x[rows])) + m.a(x)[:, :1, :6]
+
+
+def some_tokens(m, x):
+    keep, out = x[..., 0] > 0, m.a(x).clone()
+    out[keep] = m.experts[0](out[keep])
+    return out
+
+
+def sorted_time_first(m, x):
+    order = x.sum((1, 2)).argsort()
+    return m.a(m.a(x).transpose(0, 1)[:, order])[:, order.argsort()].transpose(0, 1)
+
+
+MOVES = {
+    "experts by masks": by_masks,
+    "experts by indices": by_indices,
+    "experts by sorting": by_sorting,
+    "experts in a checkpoint": lambda m, x: checkpoint(by_indices, m, x, use_reentrant=False),
+    "experts twice": lambda m, x: by_indices(m, x + by_masks(m, x)),
+    "whole examples": whole_examples,
+    "some tokens": some_tokens,
+    "sorted": lambda m, x: m.a(m.a(x)[(order := x.sum((1, 2)).argsort())])[order.argsort()],
+    "sorted, time first": sorted_time_first,
+    "time first, flattened": lambda m, x: m.a(x.transpose(0, 1).flatten(0, 1)).view(5, -1, WIDTH).transpose(0, 1),
+    "reversed": lambda m, x: m.a(m.a(x).flip(0)).flip(0),
+    "two views": lambda m, x: torch.mul(*m.conv(torch.cat([x, x.cos()])).chunk(2)),
+    "windows first": lambda m, x: m.experts[0](torch.stack([x, -x]).flatten(0, 1) * m.v).unflatten(0, (2, -1)).sum(0),
+    "batch third": lambda m, x: (m.a(x[None].transpose(1, 2)) + m.v)[0].transpose(0, 1),
+}
+
+
+@pytest.mark.parametrize("name", MOVES)
+def test_moved_rows_match_the_oracle_on_the_fast_path(device, name):
+    model, batch = wired(MOVES[name], device), (torch.randn(6, 5, WIDTH, device=device),)
+    assert_matches(model, squared_output, batch)
+    assert_matches(model, squared_output, batch, "reweight", 1.5, 2)
+
+
+@pytest.mark.filterwarnings("error:.*pass of its own")
+@pytest.mark.parametrize("name", ["experts by masks", "experts by sorting", "whole examples", "sorted"])
+def test_each_batch_is_followed_anew(name):
+    """Small batches leave experts empty, give them one example's rows, or deal the rows out evenly by chance."""
+    model = wired(MOVES[name])
+    clipper = Clipper(model, squared_output, 1.0)
+    for size in (6, 2, 1, 3, 2, 2, 4, 2):
+        batch = (torch.randn(size, 5, WIDTH) + 3 * torch.randn(size, 1, WIDTH),)
+        torch.testing.assert_close(clipper(batch).norms, tables(model, squared_output, batch).norm(dim=1).float())
+
+
+def test_the_rows_of_a_unit_are_summed_across_experts():
+    model, batch, units = wired(by_indices), (torch.randn(6, 5, WIDTH),), torch.tensor([0, 1, 0, 2, 1, 1])
+    expected = F.one_hot(units).T.double() @ tables(model, squared_output, batch)
+    found = Clipper(model, squared_output, 1.0).by_unit(batch, units).norms
+    torch.testing.assert_close(found, expected.norm(dim=1).float())
+
+
+def to_the_neighbour(m, x):
+    """Where an example has a large value, its rows are written to the one before it."""
+    rows = (x[:, 0, 0] > 50).nonzero()[:, 0]
+    return m.a(x).index_add(0, (rows - 1) % len(x), 1e-3 * m.experts[0](x[rows]))
+
+
+def by_rank(m, x):
+    tokens = m.a(x).flatten(0, 1)
+    return (tokens * ((tokens[:, 0] > -99).cumsum(0) <= 20)[:, None]).view_as(x) + by_masks(m, x)
+
+
+def by_place(m, x):
+    tokens, rows = m.a(x).flatten(0, 1), (x[..., 0].flatten() > 0).nonzero()[:, 0]
+    room = torch.arange(len(rows))[:, None] < 16
+    return tokens.index_add(0, rows, m.experts[0](tokens[rows]) * room).view_as(x) + by_masks(m, x)
+
+
+MIXING = {
+    "a capacity for the batch": lambda m, x: by_indices(m, x, lambda rows, _: rows[:20]),
+    "the best rows of the batch": lambda m, x: by_indices(m, x, lambda rows, gates: rows[gates[rows].argsort()[:20]]),
+    "a capacity by counting": by_rank,
+    "a capacity by a mask": by_place,
+    "written to the neighbour": to_the_neighbour,
+}
+
+
+@pytest.mark.parametrize("name", MIXING)
+def test_mixing_that_the_first_batch_does_not_show_is_still_caught(name):
+    model, harmless, mixing = wired(MIXING[name]), torch.randn(4, 5, WIDTH), torch.randn(12, 5, WIDTH)
+    mixing[7, 0, 0] = 60
+    clipper = Clipper(model, squared_output, 1.0)
+    with pytest.warns(UserWarning, match="pass of its own"):
+        norms = [clipper((x,)).norms for x in (harmless, mixing)][1]
+    torch.testing.assert_close(norms, tables(model, squared_output, (mixing,)).norm(dim=1).float())
+
+
+def among_an_experts_rows(mix):
+    def forward(m, x):
+        keep, out = x[..., 0] > 0, m.a(x).clone()
+        rows = m.experts[0](out[keep])
+        out[keep] = rows + 1e-3 * mix(rows)
+        return out
+
+    return forward
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda rows: rows.mean(0).detach(),
+        lambda rows: rows.roll(1, 0),
+        lambda rows: rows.softmax(0),
+        lambda rows: (rows @ rows.T).tanh() @ rows,
+        lambda rows: torch.fft.fft(rows, dim=0).real if len(rows) else rows,  # a function that is not followed
+    ],
+)
+def test_mixing_among_picked_rows_is_never_fast(mix):
+    with contextlib.suppress(FedsketchError):
+        assert_matches(wired(among_an_experts_rows(mix)), squared_output, (torch.randn(6, 5, WIDTH),), slow=True)
+
+
+@pytest.mark.parametrize("name", ["experts by masks", "experts by indices", "sorted", "reversed"])
+def test_a_strict_clipper_runs_such_examples_alone(name):
+    model, batch = wired(MOVES[name]), (torch.randn(3, 5, WIDTH),)
+    clipper = StrictClipper(model, squared_output, 1.0, 32)
+    with pytest.warns(UserWarning, match="pass of its own"):
+        assert clipper.shape_for(batch).width == 1
+    torch.testing.assert_close(
+        clipper(batch).norms, tables(model, squared_output, batch).norm(dim=1), rtol=1e-4, atol=0
+    )
