@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -78,6 +79,77 @@ def _gpt2(size: int, batch: int) -> Workload:
     return Workload(_Logits(GPT2LMHeadModel(config)), (ids,), labels, _classify)
 
 
+class _Named(nn.Module):
+    """A Hugging Face model that takes its inputs under these names."""
+
+    def __init__(self, model: nn.Module, *names: str, **options: Any) -> None:
+        super().__init__()
+        self.model, self._names, self._options = model.train(), names, options
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.model(**dict(zip(self._names, inputs, strict=True)), **self._options).logits
+
+
+def _llama(checkpointing: bool, size: int, batch: int) -> Workload:
+    """TinyLlama 1.1B, with 2 of its 22 layers and as much less of its vocabulary."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        vocab_size=32_000 * 2 // 22, hidden_size=2048, intermediate_size=5632, num_hidden_layers=2,
+        num_attention_heads=32, num_key_value_heads=4,
+    )  # fmt: skip
+    model = LlamaForCausalLM(config)
+    if checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    ids, labels = torch.randint(config.vocab_size, (2, batch, size))
+    return Workload(_Named(model, "input_ids", use_cache=False), (ids,), labels, _classify)
+
+
+def _t5(size: int, batch: int) -> Workload:
+    """T5-base, with 3 of its 12 layers on each side and as much less of its vocabulary."""
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    config = T5Config(vocab_size=32_128 // 4, d_model=768, d_ff=3072, num_layers=3, num_heads=12)
+    model = _Named(T5ForConditionalGeneration(config), "input_ids", "decoder_input_ids", use_cache=False)
+    source, target, labels = torch.randint(config.vocab_size, (3, batch, size))
+    return Workload(model, (source, target), labels, _classify)
+
+
+def _whisper(size: int, batch: int) -> Workload:
+    """Whisper-small, with 2 of its 12 layers on each side and as much less of its vocabulary, on 128 tokens."""
+    from transformers import WhisperConfig, WhisperForConditionalGeneration
+
+    config = WhisperConfig(
+        vocab_size=51_865 // 6, d_model=768, encoder_layers=2, decoder_layers=2, encoder_attention_heads=12,
+        decoder_attention_heads=12, encoder_ffn_dim=3072, decoder_ffn_dim=3072, max_source_positions=size // 2,
+        pad_token_id=0, bos_token_id=0, eos_token_id=0, decoder_start_token_id=0,
+    )  # fmt: skip
+    model = _Named(WhisperForConditionalGeneration(config), "input_features", "decoder_input_ids", use_cache=False)
+    target, labels = torch.randint(config.vocab_size, (2, batch, 128))
+    return Workload(model, (torch.randn(batch, 80, size), target), labels, _classify)
+
+
+def _mixtral(size: int, batch: int) -> Workload:
+    """Two layers in Mixtral's proportions at a quarter of its width: 8 experts, of which a token meets 2."""
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    config = MixtralConfig(
+        vocab_size=2000, hidden_size=1024, intermediate_size=3584, num_hidden_layers=2, num_attention_heads=8,
+        num_key_value_heads=2,
+    )  # fmt: skip
+    ids, labels = torch.randint(config.vocab_size, (2, batch, size))
+    return Workload(_Named(MixtralForCausalLM(config), "input_ids", use_cache=False), (ids,), labels, _classify)
+
+
+def _vision(family: str, size: int, batch: int) -> Workload:
+    """The whole of Swin-T or ConvNeXt-T, which are the configurations' defaults."""
+    import transformers
+
+    config = getattr(transformers, f"{family}Config")(image_size=size, num_labels=1000)
+    model = _Named(getattr(transformers, f"{family}ForImageClassification")(config), "pixel_values")
+    return Workload(model, (torch.randn(batch, 3, size, size),), torch.randint(1000, (batch,)), _classify)
+
+
 class _Speech(nn.Module):
     """Convolutions over a spectrogram, then bidirectional LSTMs and a letter for each frame."""
 
@@ -129,6 +201,13 @@ ARCHITECTURES = {
     "bert-base": Architecture(partial(_bert, 12, 768), {256: (8, 64)}),
     "bert-large": Architecture(partial(_bert, 24, 1024), {256: (2, 16)}),
     "gpt2": Architecture(_gpt2, {256: (8, 32)}),
+    "llama": Architecture(partial(_llama, False), {256: (4, 32)}),
+    "llama-checkpointed": Architecture(partial(_llama, True), {256: (4, 32)}),
+    "t5": Architecture(_t5, {128: (8, 64)}),
+    "whisper": Architecture(_whisper, {3000: (2, 16)}),
+    "swin": Architecture(partial(_vision, "Swin"), {224: (8, 64)}),
+    "convnext": Architecture(partial(_vision, "ConvNext"), {224: (8, 64)}),
+    "mixtral": Architecture(_mixtral, {256: (4, 32)}),
     "speech-lstm": Architecture(_speech, {100: (16, 128)}),
     "translation-lstm": Architecture(_translation, {32: (32, 256)}),
 }
