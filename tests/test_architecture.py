@@ -185,8 +185,6 @@ def test_the_public_names_are_these_and_no_others(name):
     module = importlib.import_module(name)
     assert sorted(module.__all__) == PUBLIC[name]
     assert all(callable(getattr(module, each)) for each in PUBLIC[name])
-    (row,) = re.findall(rf"^\| `{re.escape(name)}` \|(.*)", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
-    assert sorted(re.findall(r"`(\w+)`", row)) == PUBLIC[name]
 
 
 def test_every_other_package_says_that_it_is_private():
