@@ -1,6 +1,5 @@
 """Runs a batch as microbatches, by the rules where the checks allow it and one example at a time where not."""
 
-import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from fedsketch.clipping import checks, routing
 from fedsketch.clipping.batches import Batch, LossFn, gather, losses_of, mapped, size_of, take, telling_size, tensors_of
 from fedsketch.clipping.memory import SavedBytes
+from fedsketch.clipping.microbatches import Microbatches
 from fedsketch.clipping.parts import Unbatchable
 from fedsketch.clipping.passes import Pass, Passes, recorded_pass
 from fedsketch.clipping.recorder import Recorder, Site
@@ -29,7 +29,7 @@ class Runner(Passes):
     def __init__(self, model: nn.Module, loss_fn: LossFn, microbatch: int | None) -> None:
         self._state = HeldState(model, loss_fn)
         super().__init__(model, self._state.loss)
-        self._microbatch = microbatch
+        self._microbatch, self._microbatches = microbatch, Microbatches()
         self._batchable = True
         self._warned = self._changes_batch = False
         self._unproven: dict[tuple, set[int]] = {}  # for each checked trace, the sites that had no gradient
@@ -74,10 +74,11 @@ class Runner(Passes):
         if self._calls[size > 1] in _CHECKED_CALLS or (self._batchable and size > 1 and kind not in self._fitting):
             with checks.same_draws(self.device):
                 self._try_out(batch, sketch, kind, held)
-        passes = math.ceil(size / (self._microbatch or self._fitting.get(kind, size)))
-        for i in range(passes):
-            rows = slice(i * size // passes, (i + 1) * size // passes)
+
+        def attempt(rows: slice, use: Callable[[Pass], None]) -> None:
             self._run_microbatch(take(batch, rows) if order is None else gather(batch, order[rows]), sketch, use)
+
+        self._microbatches.run(size, self._microbatch or self._fitting.get(kind, size), attempt, use)
 
     def _try_out(self, batch: Batch, sketch: FactoredSketch, kind: tuple, held: Callable[[Pass], int]) -> None:
         """Checks the model on a few examples and measures them; the next real microbatch is then checked too."""

@@ -44,7 +44,8 @@ def _mpi() -> Any:
 def _send(world: "Intracomm", rank: int, letter: Iterable[bytes]) -> list[Any]:
     """Starts to send each message as it is made, and then the end. Returns the requests."""
     requests = []
-    for data in map(memoryview, letter):
+    for message in letter:
+        data = memoryview(message)
         while len(data) > _LARGEST_PART:
             requests.append(world.Isend(data[:_LARGEST_PART], rank, _PART))
             data = data[_LARGEST_PART:]

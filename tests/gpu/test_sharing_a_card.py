@@ -6,8 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from fedsketch import FedsketchError
+from fedsketch import Clipper, FedsketchError
 from fedsketch.clipping import memory
+from fedsketch.clipping.grouping import Group
 from fedsketch.config.devices import pick_device
 from fedsketch.engines import mpi
 from fedsketch.federation import wire
@@ -58,6 +59,50 @@ def test_a_microbatch_takes_half_of_what_is_left_of_the_processs_share(card, mon
     assert (gib(), gib(fixed=True)) == (0.5, 4)
     card.fraction = 1 / 32
     assert gib(fixed=True) == 1
+
+
+def squared_output(model, batch):
+    return model(batch[0]).square().sum(1)
+
+
+@pytest.mark.parametrize("when", ["forward", "backward"])
+@pytest.mark.parametrize("by_unit", [False, True])
+def test_a_pass_that_runs_out_of_memory_runs_again_in_halves_and_counts_once(monkeypatch, when, by_unit):
+    def tight(model, batch):
+        def allocate(*_):
+            if len(batch[0]) > room:
+                failed.append(len(batch[0]))
+                raise torch.OutOfMemoryError
+
+        hidden = model[0](batch[0])
+        allocate() if when == "forward" else hidden.register_hook(allocate)
+        return model[1](hidden).square().sum(1)
+
+    def clipped(clipper):
+        found = clipper.by_unit(batch, torch.arange(23) % 7) if by_unit else clipper(batch)
+        return found.table, found.norms
+
+    monkeypatch.setattr("gc.collect", lambda: None)
+    model, batch = nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 2)), (torch.randn(23, 4),)
+    clipper, room, failed = Clipper(model, tight, 0.5), 23, []
+    expected, room = clipped(clipper), 5
+    for _ in range(2):
+        torch.testing.assert_close(clipped(clipper), expected)
+    assert failed == [23, 7]
+    room = 0
+    with pytest.raises(torch.OutOfMemoryError):
+        clipped(clipper)
+
+
+def test_a_pass_that_has_begun_to_add_is_not_run_again(monkeypatch):
+    def add_and_fail(*args, add=Group.add_to):
+        monkeypatch.undo()
+        add(*args)
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Group, "add_to", add_and_fail)
+    with pytest.raises(torch.OutOfMemoryError):
+        Clipper(nn.Linear(4, 2), squared_output, 0.5)((torch.randn(8, 4),))
 
 
 def test_a_flower_worker_keeps_the_models_that_fit_in_a_quarter_of_its_share(card, monkeypatch):
