@@ -31,6 +31,7 @@ from fedsketch.clipping.parts import Unbatchable
 from fedsketch.clipping.passes import Passes, recorded_pass
 from fedsketch.clipping.ranges import range_checks
 from fedsketch.clipping.strict.exact import in_float64
+from fedsketch.clipping.strict.masks import without_reading_masks
 from fedsketch.clipping.strict.units import ExactSum, add_units, packed
 from fedsketch.clipping.strict.vetting import Shape, vet
 from fedsketch.clipping.units import Gradients, UnitOrder
@@ -55,6 +56,8 @@ class StrictClipper:
         whole: Collection[str] = (),
         aimed: Layout | None = None,
     ) -> None:
+        loss_fn = without_reading_masks(loss_fn)
+
         def guarded_loss(model: nn.Module, batch: Batch) -> Tensor:
             with range_checks(self._passes.device):
                 return loss_fn(model, batch)
