@@ -3,10 +3,12 @@
 With no --architecture it runs the whole grid. Phases come from one more step, which also gives the memory.
 """
 
+import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -29,6 +31,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--opacus", nargs="*", choices=["hooks", "ghost"], default=["hooks", "ghost"])
     parser.add_argument("--precision", choices=["float32", "tf32", "bfloat16"], help="default: tf32 on a GPU")
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument(
+        "--same-kernels", action="store_true", help="keep the clipper to the CPU kernels that a plain step gets"
+    )
     args = parser.parse_args(argv)
     torch.set_num_threads(args.threads)
     on_gpu = args.device.type == "cuda"
@@ -51,7 +56,11 @@ def main(argv: Sequence[str] | None = None) -> None:
                 builders[f"{mode} {ratio:g}x"] = partial(contenders.fedsketch, work, mode, ratio)
             case = f"{name}, size {size}, batch {batch}"
             print(case, flush=True)
-            with torch.autocast(args.device.type, torch.bfloat16, precision == "bfloat16", cache_enabled=False):
+            same_kernels = mock.patch("fedsketch.clipping.runner.Runner.functional", torch.nn.functional)
+            with (
+                same_kernels if args.same_kernels else contextlib.nullcontext(),
+                torch.autocast(args.device.type, torch.bfloat16, precision == "bfloat16", cache_enabled=False),
+            ):
                 found = compare(builders, args.device, args.repeats)
             for row in found:
                 print(describe(row), flush=True)

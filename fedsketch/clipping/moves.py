@@ -169,7 +169,7 @@ def _uses_last(axes: Callable[[Call], int]) -> Handler:
     return handler
 
 
-_handles("linear")(_uses_last(lambda call: 1))
+_handles("linear _linear_pointwise")(_uses_last(lambda call: 1))
 _handles("scaled_dot_product_attention")(_uses_last(lambda call: 2))
 _handles("layer_norm native_layer_norm rms_norm")(_uses_last(lambda call: len(call.argument(1, "normalized_shape"))))
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
+from types import ModuleType
 
 import torch
 from torch import Tensor, nn
@@ -45,6 +46,8 @@ class Pass:
 class Passes:
     """Runs a model. Whether its examples may share a pass is for the caller to check."""
 
+    functional: ModuleType = nn.functional  # where the rules take their kernels from
+
     def __init__(self, model: nn.Module, loss_fn: LossFn) -> None:
         refuse_mixing_modules(model)
         self.model, self.loss_fn, self.parameters = model, loss_fn, trainable(model)
@@ -68,7 +71,7 @@ class Passes:
             raise Unbatchable("a parameter has a hook on its gradient")
         size = size_of(batch)
         owners = Owners(tensors_of(batch)) if self.follows_rows and size > 1 else None
-        recorder = Recorder(Weights(self.parameters, sketch), size, self.axes, self._hooks, owners)
+        recorder = Recorder(Weights(self.parameters, sketch), size, self.axes, self._hooks, self.functional, owners)
         recorder.inputs, recorder.counting = [] if keep_inputs else None, counting
         saving = (
             torch.autograd.graph.saved_tensors_hooks(counting, lambda x: x) if counting else contextlib.nullcontext()

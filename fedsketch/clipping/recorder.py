@@ -91,8 +91,11 @@ class _Seed(torch.autograd.Function):
 class Recorder(TorchFunctionMode):
     """For one pass of `size` examples. With `owners`, each row is followed; without, its place tells its example."""
 
-    def __init__(self, weights: Weights, size: int, axes: Axes, hooks: Hooks, owners: Owners | None = None) -> None:
+    def __init__(
+        self, weights: Weights, size: int, axes: Axes, hooks: Hooks, functional: Any, owners: Owners | None = None
+    ) -> None:
         super().__init__()
+        self.functional = functional  # `torch.nn.functional`, or `quicker`
         self.weights, self.parts, self.size, self.owners = weights, weights.parts, size, owners
         self.guesses = AxisGuesses(size, axes)
         self.uses: Counter[Part] = Counter()
@@ -144,11 +147,12 @@ class Recorder(TorchFunctionMode):
 
     def _under_the_rules(self, region: Function) -> Function:
         """The result holds no recorder, since the graph will hold it."""
-        weights, size, hooks, choices, first = self.weights, self.size, self._hooks, self._choices, len(self._choices)
+        weights, size, hooks, functional = self.weights, self.size, self._hooks, self.functional
+        choices, first = self._choices, len(self._choices)
 
         def second_run(*args: Any) -> None:
-            args = tuple(map(weights.original, args))
-            with _SecondRun(weights.branch(), size, hooks, itertools.islice(choices, first, None)).watching():
+            args, earlier = tuple(map(weights.original, args)), itertools.islice(choices, first, None)
+            with _SecondRun(weights.branch(), size, hooks, functional, earlier).watching():
                 region(*args)
 
         return second_run
@@ -248,8 +252,10 @@ class Recorder(TorchFunctionMode):
 class _SecondRun(Recorder):
     """Runs a checkpoint's region as the first run did, only for the tensors that it saves."""
 
-    def __init__(self, weights: Weights, size: int, hooks: Hooks, choices: Iterator[int | None]) -> None:
-        super().__init__(weights, size, {}, hooks)
+    def __init__(
+        self, weights: Weights, size: int, hooks: Hooks, functional: Any, choices: Iterator[int | None]
+    ) -> None:
+        super().__init__(weights, size, {}, hooks, functional)
         self._earlier, self._in_checkpoint = choices, True
 
     def _look_for_checkpoint(self) -> None:

@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from fedsketch.clipping import checks, routing
+from fedsketch.clipping import checks, quicker, routing
 from fedsketch.clipping.batches import Batch, LossFn, gather, losses_of, mapped, size_of, take, telling_size, tensors_of
 from fedsketch.clipping.memory import SavedBytes
 from fedsketch.clipping.microbatches import Microbatches
@@ -26,6 +26,8 @@ _CHECKED_CALLS = (1, 16, 256, 4096, 65536)  # what a model does may change as it
 
 
 class Runner(Passes):
+    functional = quicker
+
     def __init__(self, model: nn.Module, loss_fn: LossFn, microbatch: int | None) -> None:
         self._state = HeldState(model, loss_fn)
         super().__init__(model, self._state.loss)

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from fedsketch import Clipper
-from tests.oracle import MODES, assert_matches
+from fedsketch.clipping.strict import StrictClipper
+from tests.oracle import MODES, assert_matches, tables
 
 hf = pytest.importorskip("transformers")
 SMALL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
@@ -62,6 +63,7 @@ def whisper():
     sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 24}
     config = hf.WhisperConfig(
         vocab_size=200, d_model=16, num_mel_bins=5, max_source_positions=12, max_target_positions=9, pad_token_id=0,
+        bos_token_id=1, eos_token_id=1, decoder_start_token_id=1,
         **{f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()},
     )  # fmt: skip
     ids = torch.randint(200, (4, 6))
@@ -133,6 +135,18 @@ def test_checkpointing_changes_nothing_even_with_dropout(device, name):
         found.append(Clipper(model, loss, 1.0, compression=2)(batch).table)
         model.gradient_checkpointing_enable()
     torch.testing.assert_close(*found)
+
+
+@pytest.mark.filterwarnings("error:.*pass of its own", "ignore:`gradient_checkpointing_enable`")
+def test_padding_in_one_example_changes_no_bit_of_another_in_a_strict_pass():
+    """With no padding in a batch, the model would drop its mask. It also has position biases and checkpoints."""
+    model, batch = translation("T5", dropout_rate=0.0)
+    model.gradient_checkpointing_enable()
+    clipper = StrictClipper(model.train(), loss, 1.0, 32, compression=2)
+    assert clipper.shape_for(batch).width == 32
+    together, alone = clipper(batch), [clipper({key: x[[i]] for key, x in batch.items()}) for i in range(4)]
+    assert (together.table - sum(each.table for each in alone)).norm() < 1e-12
+    torch.testing.assert_close(together.norms, tables(model, loss, batch, 2).norm(dim=1), rtol=1e-4, atol=0)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")

@@ -10,6 +10,7 @@ from fedsketch.clipping.layers import (
     indexing,
     linear,
     norm,
+    pooling,
     recurrent,
 )
 
@@ -23,5 +24,6 @@ __all__ = [
     "indexing",
     "linear",
     "norm",
+    "pooling",
     "recurrent",
 ]

@@ -65,7 +65,7 @@ def project(
 
     x = as_multiplied(x)
     inputs = recorder.folded(weights, x, 0 if transposed else 1, -1)
-    return recorder.tap(F.linear(x, matrix, shift), x, weights + biases, terms, *inputs, axis=axis)
+    return recorder.tap(recorder.functional.linear(x, matrix, shift), x, weights + biases, terms, *inputs, axis=axis)
 
 
 @rule(F.linear)
