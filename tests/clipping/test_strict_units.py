@@ -79,7 +79,9 @@ def test_a_unit_adds_its_own_table_and_changes_nothing_else(name, compression, d
     assert max(leftovers(StrictClipper, name, compression, device)) < 1e-11
 
 
-def test_the_ordinary_clipper_would_fail_that():
+def test_the_ordinary_clipper_would_fail_that(monkeypatch):
+    # With some versions of torch, its check takes the magnified rounding for mixing and refuses first.
+    monkeypatch.setattr("fedsketch.clipping.checks.refuse_mixed_losses", lambda *_: None)
     assert max(leftovers(Clipper, "mlp", 1)) > 1e-8
 
 
