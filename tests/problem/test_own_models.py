@@ -79,16 +79,44 @@ def test_targets_are_shifted_once():
         task.loss(lambda x: model(x).logits, (x[:, :5], x[:, :5]))
 
 
-@pytest.mark.parametrize("loss", ["picked rows", "by hand"])
+def plain(logits, targets):
+    return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
+def packed(x, targets):
+    return nn.utils.rnn.pack_padded_sequence(x, (targets > 0).sum(1), batch_first=True).data
+
+
+MEANS = {
+    "by hand": lambda x, t: x.square().mean(),
+    "picked rows": lambda x, t: F.cross_entropy(x[t > 0], t[t > 0].view(-1)),
+    "joined rows": lambda x, t: F.cross_entropy(x[t > 0], torch.cat([row[row > 0] for row in t])),
+    "packed rows": lambda x, t: F.cross_entropy(packed(x, t), packed(t, t)),
+    "time first": lambda x, t: plain(x.transpose(0, 1), t.T),
+    "with a mean over tokens": lambda x, t: plain(x, t) + x[t > 0].square().mean(),
+    "with one added in place": lambda x, t: plain(x, t).add_(x[t > 0].square().mean()),
+    "over a count": lambda x, t: plain(x, t) / (t > 0).sum(),
+    "read into Python": lambda x, t: plain(x, t) / plain(x, t).item(),
+}
+
+
+@pytest.mark.parametrize("loss", MEANS)
 def test_a_mean_that_cannot_be_split_is_taken_for_each_example_alone(loss):
     def mean(batch):
-        logits, targets = batch
-        if loss == "by hand":
-            return logits.square().mean()
-        return F.cross_entropy(logits[targets > 0], targets[targets > 0].view(-1))
+        return MEANS[loss](*batch)
 
     batch = torch.randn(2, 3, 4), torch.tensor([[1, 2, 3], [0, 0, 1]])  # four are picked, but not two of each
     torch.testing.assert_close(each_example(mean, batch), torch.stack([mean(take(batch, [i])) for i in range(2)]))
+
+
+def test_a_weighted_sum_of_torchs_losses_takes_one_pass():
+    def mean(batch):
+        passes.append(len(batch[0]))
+        return (plain(*batch) + 0.5 * F.mse_loss(batch[0][..., 0], batch[1].float())) / 2
+
+    passes, batch = [], (torch.randn(2, 3, 4), torch.randint(4, (2, 3)))
+    torch.testing.assert_close(each_example(mean, batch), torch.stack([mean(take(batch, [i])) for i in range(2)]))
+    assert passes == [2, 1, 1]
 
 
 def test_train_takes_a_causal_model_and_a_data_set_as_they_come(tmp_path):
