@@ -72,7 +72,8 @@ class Runner(Passes):
     ) -> None:
         size = size_of(batch)
         self._calls[size > 1] += 1
-        kind = (sum(x[0].numel() for x in tensors_of(batch)).bit_length(), sketch.layout.cells, order is None)
+        modes = tuple(module.training for module in self.model.modules())  # some layers mix only in training mode
+        kind = (sum(x[0].numel() for x in tensors_of(batch)).bit_length(), sketch.layout.cells, order is None, modes)
         if self._calls[size > 1] in _CHECKED_CALLS or (self._batchable and size > 1 and kind not in self._fitting):
             with checks.same_draws(self.device):
                 self._try_out(batch, sketch, kind, held)

@@ -27,7 +27,10 @@ Slot = tuple[nn.Module, str]  # a buffer or a parameter, by its module and its n
 Changes = dict[Slot, Tensor | None]
 
 _CHECKED_CALLS = (1, 16, 256, 4096, 65536)
-_WATCHED_BYTES = 2**26  # of the smallest parameters. A write to another is seen unless it goes through `.data`
+_COPIED_BYTES = 2**26  # of the smallest parameters, in a trial or a checked call
+_ALWAYS_COPIED_BYTES = 2**22  # of the smallest buffers and frozen parameters, in any other call
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_PASSES = 4  # that a counter is given to show itself
 _ROWS, _MOST_ROWS = 2, 64  # in a trial pass, and in one that looks for what only some examples change
 
 
@@ -96,22 +99,47 @@ class _Bindings:
         return replaced
 
 
+class _NotUndone(FedsketchError):
+    pass
+
+
+def _largest(tensors: Collection[Tensor], room: int) -> set[Tensor]:
+    """Those that are left when the smallest have filled so many bytes."""
+    by_size = sorted(set(tensors), key=lambda x: x.nbytes)
+    totals = itertools.accumulate(x.nbytes for x in by_size)
+    return {x for x, total in zip(by_size, totals, strict=True) if total > room}
+
+
+def _checksum(data: Tensor) -> int:
+    """Of its bits, so that no rounding hides a write."""
+    if type(data) is not Tensor or data.layout != torch.strided or data.itemsize not in _WORDS:
+        return 0
+    return int(data.view(_WORDS[data.itemsize]).sum(dtype=_WORDS[data.itemsize]))
+
+
 @contextlib.contextmanager
-def _undone(model: nn.Module) -> Iterator[Changes]:
-    """Puts back what is written inside. What is yielded then holds the value that each such buffer or parameter had."""
-    bindings, changes = _Bindings(model), Changes()
+def _writes_undone(model: nn.Module, is_thorough: bool = True, lent: Collection[Slot] = ()) -> Iterator[Changes]:
+    """Puts back what is written inside. What is yielded then holds the value that each such buffer or parameter had.
+
+    A write to one that is too large to copy is refused. Unless it `is_thorough`, it misses those that go through
+    `.data` to a large one, and does not look at the parameters that train, or at what is `lent` as a copy.
+    """
+    buffers = {(m, name): x for m in model.modules() for name, x in m._buffers.items() if x is not None}
     parameters = {(m, name): p for m in model.modules() for name, p in m._parameters.items() if p is not None}
-    by_size = sorted(set(parameters.values()), key=lambda p: p.nbytes)
-    totals = itertools.accumulate(p.nbytes for p in by_size)
-    copied: set[Tensor] = {p for p, total in zip(by_size, totals, strict=True) if total <= _WATCHED_BYTES}
-    tensors = {slot: x for slot, x in (bindings.buffers | parameters).items() if x is not None}
-    copied |= {x for slot, x in tensors.items() if slot not in parameters}
+    tensors, changes = buffers | parameters, Changes()
+    if is_thorough:
+        large = _largest(parameters.values(), _COPIED_BYTES)
+    else:
+        tensors = {slot: x for slot, x in tensors.items() if not x.requires_grad and slot not in lent}
+        large = _largest(tensors.values(), _ALWAYS_COPIED_BYTES)
     starts = {x: (x.data, _version(x)) for x in tensors.values()}
+    sums = {x: _checksum(x.data) for x in large if is_thorough}
     with torch.inference_mode(False):
-        copies = {x: x.detach().clone() for x in copied if not x.is_inference()}
+        copies = {x: x.detach().clone() for x in starts.keys() - large if not x.is_inference()}
     try:
         yield changes
     finally:
+        lost = {x for x in large if (_checksum(starts[x][0]) != sums[x] if sums else _version(x) != starts[x][1])}
         for slot, x in tensors.items():
             data, version = starts[x]
             is_moved = x.layout == torch.strided and not x.data.is_set_to(data) and x.numel() > 0
@@ -119,20 +147,29 @@ def _undone(model: nn.Module) -> Iterator[Changes]:
                 changes[slot] = x.detach().clone()
         for x in {tensors[slot] for slot in changes}:
             x.data = starts[x][0].copy_(copies[x]) if x in copies else starts[x][0]
+        if lost:
+            name = _label(model, [slot for slot, x in tensors.items() if x in lost])
+            raise _NotUndone(
+                f"the forward pass changes {name!r}, which is too large to undo: do not release this model"
+            )
+
+
+@contextlib.contextmanager
+def _undone(model: nn.Module) -> Iterator[Changes]:
+    """As `_writes_undone`, and also for buffers that are given another tensor."""
+    bindings, changes = _Bindings(model), Changes()
+    try:
+        with _writes_undone(model) as changes:
+            yield changes
+    finally:
         changes |= {slot: None if x is None else x.detach() for slot, x in bindings.put_back().items()}
 
 
 @contextlib.contextmanager
-def _refusing_writes(model: nn.Module) -> Iterator[Changes]:
-    """In the place of `_undone`, at no cost: it keeps no copies."""
-    buffers = [((m, name), x) for m in model.modules() for name, x in m._buffers.items() if x is not None]
-    versions = [_version(x) for _, x in buffers]
-    yield {}
-    if written := [slot for (slot, x), version in zip(buffers, versions, strict=True) if _version(x) != version]:
-        raise FedsketchError(
-            f"the forward pass changes {_label(model, written)!r} for some examples only, and that could not be "
-            "undone: do not release this model"
-        )
+def left_as_found(model: nn.Module) -> Iterator[Changes]:
+    """For a trial, which may leave nothing in the model: in its buffers, its parameters or its plain attributes."""
+    with restored(model, with_weights=False), _undone(model) as changes:
+        yield changes
 
 
 @contextlib.contextmanager
@@ -152,9 +189,11 @@ def _changes(model: nn.Module, loss_fn: LossFn, batch: Batch, seed: int = 0) -> 
     trainable: dict[Tensor, int] = {p: p._version for p in model.parameters() if p.requires_grad}
     device = tensors_of(batch)[0].device
     try:
-        with checks.same_draws(device), same_draws_outside_torch(), _undone(model) as changes, torch.enable_grad():
+        with checks.same_draws(device), same_draws_outside_torch(), left_as_found(model) as changes:
             torch.default_generator.manual_seed(seed)
             loss_fn(model, mapped(batch, torch.clone))
+    except _NotUndone:
+        raise
     except Exception:  # if the batch is real, its own pass will say why
         return None
     if written := [
@@ -171,6 +210,11 @@ def _made_up(like: Batch, count: int = _ROWS, seed: int = 0) -> Batch:
     return examples_like(like, count, torch.Generator().manual_seed(seed))
 
 
+def _others(rows: Batch, batch: Batch) -> tuple[Batch, Batch]:
+    """As many other examples, made up and real. A model may fail on the first kind."""
+    return _made_up(rows, size_of(rows)), take(batch, [-1] * size_of(rows))
+
+
 def moving_state(model: nn.Module, loss_fn: LossFn, batch: Batch, count: int = _ROWS) -> set[Slot]:
     """What a pass over the batch's first `count` examples writes to. It is refused if its values depend on theirs."""
     rows = take(batch, slice(count))
@@ -179,7 +223,7 @@ def moving_state(model: nn.Module, loss_fn: LossFn, batch: Batch, count: int = _
         return set()
     again = _changes(model, loss_fn, rows)
     by_chance = set() if again is None else _differing(first, again)
-    for others in (_made_up(rows, size_of(rows)), take(batch, [-1] * size_of(rows))):
+    for others in _others(rows, batch):
         second = _changes(model, loss_fn, others)
         if second is not None and (carried := _differing(first, second) - by_chance):
             raise _carries_examples(model, carried)
@@ -191,27 +235,44 @@ def refuse_state_of_examples(model: nn.Module, loss_fn: LossFn, like: Batch) -> 
     moving_state(model, loss_fn, _made_up(like, seed=1))
 
 
-def _refuse_memory(model: nn.Module, loss_fn: LossFn, rows: Batch) -> None:
-    """Plain attributes are not held, so the losses must not depend on what an earlier pass has left in them."""
-    device = tensors_of(rows)[0].device
+def refuse_memory(model: nn.Module, loss_fn: LossFn, batch: Batch, is_held: bool = True) -> None:
+    """The losses must depend neither on the examples of earlier passes nor on their number.
 
-    def losses(batch: Batch) -> Tensor:
+    Plain attributes could tell of both, and so could the buffers of a module whose state `is_held` by no one.
+    """
+    rows, device = take(batch, slice(_ROWS)), tensors_of(batch)[0].device
+
+    def losses(examples: Batch) -> Tensor:
         with checks.same_draws(device), same_draws_outside_torch(), GlobalDraws():
-            return loss_fn(model, mapped(batch, torch.clone)).detach()
+            return loss_fn(model, mapped(examples, torch.clone)).detach()
 
-    def after(earlier: Batch) -> Tensor:
-        with restored(model, with_weights=False), _undone(model):
-            losses(earlier)
+    def after(*earlier: Batch, holds: bool = False) -> Tensor | None:
+        with contextlib.suppress(Exception), left_as_found(model):
+            for examples in earlier:
+                with _undone(model) if holds else contextlib.nullcontext():
+                    losses(examples)
             return losses(rows)
+        return None
 
-    try:
-        first, again, other = after(rows), after(rows), after(_made_up(rows, size_of(rows)))
-    except Exception:
+    def is_changed(first: Tensor | None, other: Tensor | None, tolerance: float = 1e-5) -> bool:
+        return first is not None and other is not None and checks.differ(first, other, tolerance)
+
+    with restored(model, with_weights=False) as keeps_state, contextlib.suppress(Exception):
+        has_memory = False
+        with _undone(model) if is_held else contextlib.nullcontext():
+            losses(rows)
+        has_memory = keeps_state()
+    if not has_memory or is_changed(first := after(rows), after(rows), 1e-6):
         return
-    if checks.differ(first, other, 1e-5) and not checks.differ(first, again, 1e-6):
+    if any(is_changed(first, after(others)) for others in _others(rows, batch)):
         raise FedsketchError(
-            "the model keeps something of one batch in an attribute, and the next one's loss depends on it. That would "
-            "carry an example into later ones: reset it at the start of each pass"
+            "the model or its loss keeps something of one batch in an attribute, and the next one's loss depends on "
+            "it. That would carry examples into later ones: reset it at the start of each pass"
+        )
+    if is_changed(after(rows, holds=is_held), after(*[rows] * _PASSES, holds=is_held)):
+        raise FedsketchError(
+            "the model or its loss counts its passes in an attribute, and the loss depends on that. Their number "
+            "follows the size of the batches: make it a buffer of the model, which moves once for each step"
         )
 
 
@@ -234,21 +295,20 @@ class HeldState:
         is_checked = modes not in self._checked_modes or self._calls in _CHECKED_CALLS
         if is_checked:
             refuse_mixing_modules(model)
-            with restored(model, with_weights=False) as keeps_state:
-                self._moving |= moving_state(model, self._loss_fn, batch)
-                has_memory = keeps_state()
-            if has_memory:
-                _refuse_memory(model, self._loss_fn, take(batch, slice(_ROWS)))
+            self._moving |= moving_state(model, self._loss_fn, batch)
+            refuse_memory(model, self._loss_fn, batch)
             self._checked_modes.add(modes)
         try:
-            with _undone(model) if is_checked else _refusing_writes(model) as written, self._lending():
+            with _writes_undone(model, is_checked, self._moving) as written, self._lending():
                 yield
         except (RuntimeError, ValueError, IndexError, TypeError, AssertionError) as error:
             self._refuse_need_for_company(batch, error)
             raise
         owners = {module for module, _ in self._moving}
         if new := (written.keys() - self._moving) | {slot for slot in self._replaced if slot[0] not in owners}:
-            self._moving |= new | moving_state(model, self._loss_fn, batch, _MOST_ROWS)
+            for start in range(0, size_of(batch), _MOST_ROWS):
+                new |= moving_state(model, self._loss_fn, take(batch, slice(start, None)), _MOST_ROWS)
+            self._moving |= new
 
     @contextlib.contextmanager
     def _lending(self) -> Iterator[None]:

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from fedsketch.clipping.batches import Batch, take
-from fedsketch.clipping.state import moving_state
+from fedsketch.clipping.state import moving_state, refuse_memory
 from fedsketch.errors import FedsketchError
 from fedsketch.kernels.reference import wide
 from fedsketch.problem.hugging_face import is_causal, is_hugging_face, next_tokens
@@ -33,6 +34,18 @@ class _KeepClassWeights(TorchFunctionMode):
             return func(*args, **kwargs)
         losses = func(*args, **{**kwargs, "reduction": "none"})
         return losses.sum() / counted(args[1], losses, kwargs["ignore_index"]).sum().clamp(min=1)
+
+
+def _refuse_state(loss_fn: nn.Module, outputs: Any, targets: Tensor) -> None:
+    """Only the model's state is held, so a loss's own would pass from each example to the next."""
+    leaves, form = tree_flatten(outputs)
+
+    def loss(module: nn.Module, batch: Batch) -> Tensor:
+        return module(tree_unflatten(batch[:-1], form), batch[-1])
+
+    if all(isinstance(x, Tensor) and x.shape[:1] == targets.shape[:1] for x in leaves):
+        moving_state(loss_fn, loss, (*leaves, targets))
+        refuse_memory(loss_fn, loss, (*leaves, targets), is_held=False)
 
 
 class Objective:
@@ -77,8 +90,8 @@ class Objective:
         except Exception:  # the rows may be made up
             return
         loss_fn = self._on(targets.device)
-        if isinstance(loss_fn, nn.Module) and isinstance(outputs, Tensor) and outputs.shape[:1] == targets.shape[:1]:
-            moving_state(loss_fn, lambda module, pair: module(*pair), (outputs, targets))
+        if isinstance(loss_fn, nn.Module):
+            _refuse_state(loss_fn, outputs, targets)
         with _KeepClassWeights():
             # Made-up numbers are seldom whole, as a flag for an event must be.
             for some in (targets, targets.round()) if targets.is_floating_point() else (targets,):

@@ -15,10 +15,13 @@ from torch.utils.data import DataLoader, TensorDataset
 import fedsketch
 from fedsketch import Clipper, FedsketchError
 from fedsketch.clipping.generators import own_generators
+from fedsketch.clipping.model import layout_of
 from fedsketch.clipping.state import SteppedState
 from fedsketch.distributed import make_private
 from fedsketch.privacy.draws import secret_draws
 from fedsketch.privacy.randomness import Source
+from fedsketch.queries.local_training import LocalTraining
+from fedsketch.sketch.factored import FactoredSketch
 from tests.oracle import Wired, squared_output, tables
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*pass of its own", "ignore:.*sign of learning")
@@ -147,6 +150,87 @@ def test_an_attribute_may_hold_an_example_unless_a_later_pass_reads_it(is_read):
     with pytest.raises(FedsketchError, match="attribute") if is_read else contextlib.nullcontext():
         assert Clipper(model, squared_output, 1.0)((torch.randn(6, 4),)).norms.all()
     assert not is_read or len(model.memory) == 1
+
+
+@pytest.mark.parametrize("is_buffer", [True, False])
+@pytest.mark.parametrize("row", [0, 70])
+def test_an_outlier_reaches_no_state_in_a_call_that_has_no_trials(is_buffer, row):
+    def forward(m, x):
+        m.largest.data.clamp_(min=x.max())  # which torch does not count as a write
+        return m.b(m.a(x / m.largest))
+
+    model, x = wired(forward), torch.randn(80, 4)
+    model.largest = (nn.Buffer if is_buffer else nn.Parameter)(torch.tensor(9.0)).requires_grad_(False)
+    clipper = Clipper(model, squared_output, 1.0)
+    clipper((x,))
+    x[row, 0] = 99
+    with pytest.raises(FedsketchError, match="by the examples"):
+        clipper((x,))
+    assert model.largest == 9
+
+
+def test_a_write_to_a_parameter_that_is_too_large_to_copy_is_refused():
+    model = wired(lambda m, x: (m.codes.data[0].lerp_(x.mean(0), 0.1), m.b(m.a(x)))[1])
+    model.codes = nn.Parameter(torch.zeros(2**22 + 1, 4), requires_grad=False)
+    with pytest.raises(FedsketchError, match=r"'codes'.*do not release"):
+        Clipper(model, squared_output, 1.0)((torch.randn(6, 4),))
+
+
+def test_an_attribute_that_counts_passes_is_refused_if_the_loss_reads_it():
+    def forward(m, x):
+        m.calls += 1
+        return m.b(m.a(x) * min(1, m.calls / 1000))
+
+    model = wired(forward)
+    model.calls = 0
+    with pytest.raises(FedsketchError, match="make it a buffer"):
+        Clipper(model, squared_output, 1.0)((torch.randn(6, 4),))
+
+
+def centred_by_the_first_batch(m, x):
+    m.centre = getattr(m, "centre", x.mean(0))
+    return m.b(m.a(x - m.centre))
+
+
+def test_a_model_that_fails_on_made_up_examples_does_not_hide_its_memory():
+    def forward(m, x):
+        assert x.max() > 1
+        return centred_by_the_first_batch(m, x)
+
+    with pytest.raises(FedsketchError, match="attribute"):
+        Clipper(wired(forward), squared_output, 1.0, microbatch=1)((torch.randn(6, 4) + 9,))
+
+
+def test_a_client_leaves_nothing_in_an_attribute_for_the_next():
+    def table_after(first):
+        training = LocalTraining(copy.deepcopy(model), squared_output, 1, None, microbatch=1)
+        return torch.cat(list(training.tables([(0, (first,)), (1, (x,))], 0.1, sketch)))[1]
+
+    model, x = wired(centred_by_the_first_batch), torch.randn(3, 4)
+    sketch = FactoredSketch(layout_of(model, 1, 1), 0)
+    assert torch.equal(table_after(x + 9), table_after(x))
+
+
+@pytest.mark.parametrize("kind", [nn.Buffer, torch.clone])
+@pytest.mark.parametrize("counts", [False, True])
+def test_a_loss_that_remembers_examples_or_counts_them_is_refused(kind, counts, tmp_path):
+    def balanced(m, outputs, targets):
+        m.scale = 0.9 * m.scale + (1 if counts else targets.abs().mean())
+        return F.mse_loss(outputs, targets) / m.scale
+
+    loss_fn, data = Wired(balanced), TensorDataset(torch.randn(6, 4), torch.randn(6, 2))
+    loss_fn.scale = kind(torch.ones(()))
+    with pytest.raises(FedsketchError, match=r"examples|passes"):
+        fedsketch.train(nn.Linear(4, 2), [data], loss_fn, rounds=1, noise_multiplier=2, quiet=True, out=tmp_path)
+
+
+def test_a_model_that_mixes_only_in_training_mode_is_checked_again_in_it():
+    model, batch = wired(lambda m, x: m.b(m.a(x - m.training * x.mean(0)))).eval(), (9 * torch.randn(6, 4),)
+    clipper = Clipper(model, squared_output, 1.0)
+    clipper(batch)
+    model.train()
+    with pytest.raises(FedsketchError, match="examples mix"):
+        clipper(batch)
 
 
 @pytest.mark.parametrize("microbatch", [None, 1])
