@@ -16,7 +16,7 @@ from transformers.trainer_utils import TrainOutput
 from fedsketch.clipping.batches import Batch, size_of, take
 from fedsketch.clipping.checks import evaluating, same_draws
 from fedsketch.clipping.model import for_training
-from fedsketch.clipping.state import buffers_kept
+from fedsketch.clipping.state import left_as_found
 from fedsketch.distributed.accelerated import plain_optimizer
 from fedsketch.distributed.private import Clipping, Private
 from fedsketch.distributed.spending import Spending
@@ -89,7 +89,7 @@ class PrivateTrainer(Trainer):
         self._target = target_delta, target_epsilon, noise_multiplier
         self._clipping = Clipping(self._losses, self.args.max_grad_norm, compression, microbatch)
         self._private: Private | None = None
-        self._is_loss_tried = False
+        self._is_loss_tried = self._is_in_private_loss = False
 
     def epsilon(self) -> float:
         """Of the steps so far, at `target_delta`."""
@@ -124,8 +124,12 @@ class PrivateTrainer(Trainer):
         return dataloader.examples if is_private else super().num_examples(dataloader)
 
     def _mean_loss(self, batch: Batch) -> Tensor:
-        with self.compute_loss_context_manager():
-            return self.compute_loss(self.model, copy.copy(batch))  # which may take the labels out
+        self._is_in_private_loss = True
+        try:
+            with self.compute_loss_context_manager():
+                return self.compute_loss(self.model, copy.copy(batch))  # which may take the labels out
+        finally:
+            self._is_in_private_loss = False
 
     def _losses(self, model: nn.Module, batch: Batch) -> Tensor:
         return each_example(self._mean_loss, batch)
@@ -149,7 +153,7 @@ class PrivateTrainer(Trainer):
         return torch.zeros((), device=self.args.device)
 
     def _try_loss(self, example: Batch) -> None:
-        with evaluating(self.model), buffers_kept(self.model), same_draws(self.args.device):
+        with evaluating(self.model), left_as_found(self.model), same_draws(self.args.device):
             refuse_growth_with_copies(lambda count: self._mean_loss(take(example, [0] * count)))
         self._is_loss_tried = True
 
@@ -158,6 +162,8 @@ class PrivateTrainer(Trainer):
         return 0
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if self._is_in_private_loss:  # a subclass's `compute_loss` may log the parts of its loss
+            return
         for name in _NOT_NOISED:
             logs.pop(name, None)
         logs["epsilon"] = self.epsilon()

@@ -194,6 +194,30 @@ def test_the_trainer_logs_epsilon_in_place_of_what_no_noise_covers_and_resumes_i
         trainer_for(tmp_path).train(str(tmp_path / "checkpoint-4"))
 
 
+def test_the_trainers_trial_of_the_loss_leaves_no_example_in_the_model(tmp_path):
+    def initialise(layer, inputs):
+        if not hasattr(layer, "is_initialised"):
+            layer.is_initialised = True
+            layer.bias.data.copy_(inputs[0][0, :2])
+
+    trainer = trainer_for(tmp_path, per_device_train_batch_size=6, save_strategy="no")
+    trainer.model.classifier.register_forward_pre_hook(initialise)
+    with pytest.raises(FedsketchError, match="by the examples"):
+        trainer.train()
+    assert not trainer.model.classifier.bias.any()
+
+
+def test_what_compute_loss_logs_of_private_examples_is_left_out(tmp_path):
+    class Telling(PrivateTrainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            self.log({"positives": inputs["labels"].sum().item()})
+            return super().compute_loss(model, inputs, **kwargs)
+
+    trainer = trainer_for(tmp_path, Telling, per_device_train_batch_size=6, save_strategy="no", logging_steps=1)
+    trainer.train()
+    assert ["positives" in entry for entry in trainer.state.log_history] == [False] * 3
+
+
 def ranked(outputs, labels, num_items_in_batch):
     return (outputs.logits[:, 0].logcumsumexp(0) - outputs.logits[:, 0]).mean()
 
