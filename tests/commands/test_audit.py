@@ -185,8 +185,12 @@ def clip_the_gradient(monkeypatch, bound):
         tables = [sketch.sketch(clipped({name: x[i] for name, x in gradients.items()})) for i in range(len(batch[0]))]
         return Clipped(torch.zeros(len(tables)), sum(tables, torch.zeros(sketch.layout.cells)), sketch)
 
+    def by_client(self, batch, sizes, seed):
+        return [clipper(self, own, seed) for own in zip(*(x.split(sizes) for x in batch), strict=True)]
+
     alone = training.train_alone
     monkeypatch.setattr(Clipper, "__call__", clipper)
+    monkeypatch.setattr(Clipper, "_by_client", by_client)
     monkeypatch.setattr(training, "train_alone", lambda *arguments: clipped(alone(*arguments)))
     monkeypatch.setattr(Updates, "_clipped", lambda self, tables, scale: tables)
     remove_norm_limits(monkeypatch)  # they would clip a client again

@@ -136,6 +136,11 @@ def test_other_data_changes_nothing_that_a_client_sends_but_its_charged_release(
     before, after = sent(None, 1), sent(1, 1)
     assert list(map(len, before)) == list(map(len, after))
     changed = [(wire.decode(a), wire.decode(b)) for a, b in zip(before, after, strict=True) if a != b]
+    if (unit, noise) == ("example", "server"):  # clients share passes there, so the others' last bits may change
+        for a, b in (pair for pair in changed if pair[0].client != 1):
+            assert a.kind == Kind.UPLOAD and dataclasses.replace(b, tensors=a.tensors) == a
+            torch.testing.assert_close(a.tensors, b.tensors, atol=1e-7, rtol=1e-5)
+        changed = [pair for pair in changed if pair[0].client == 1]
     if noise != "shared":  # whose keys are new in every run
         ((a, b),) = changed
         assert (a.kind, a.client, a.tag) == (Kind.UPLOAD, 1, b.tag)
