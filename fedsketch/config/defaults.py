@@ -9,6 +9,7 @@ from fedsketch.config.presets import Preset, preset_for
 from fedsketch.errors import FedsketchError
 from fedsketch.methods import Method, WorkerMethod
 from fedsketch.methods.fedavg import FedAvg
+from fedsketch.methods.uncompressed import Uncompressed
 from fedsketch.privacy import secure_sum
 from fedsketch.privacy.correlated import MOST_BANDS
 from fedsketch.privacy.plan import Plan
@@ -17,9 +18,13 @@ from fedsketch.problem.task import Task
 from fedsketch.settings import BUILT_IN, OF_TEXT, OWN_FILES, Settings, flag_name
 
 _HOLDOUT, _FEWEST_TO_HOLD_OUT = 0.2, 200  # the share of the units, and the fewest of which it is worth taking
+# Beyond this many classes, each needs its few rows, and the held-out units give only means, for which fewer will do.
+_FEW_CLASSES, _SMALL_HOLDOUT = 10, 0.1
 _LARGEST_BATCH = 2048
 _HALF_BYTES_FROM = 100  # the compression from which values have 4 bits
 _MANY_ROWS = (12, 160)
+_LOSS_WITH_ROWS = 2  # several hashes make a sketch's error so even that a further loss of cells needs no smaller step
+_LARGE_COHORT, _LIGHT_FOLD = 100, 5  # clients, and times fewer cells, at which a mean bears the preset's cohort_lr
 # TCP sends a message of this size without waiting for an answer, so a smaller one saves no time and costs accuracy.
 _SMALL_MESSAGE = 4096
 _SMALLEST_COHORT, _COHORT_SHARE = 100, 0.05
@@ -83,6 +88,7 @@ def _with_compression(settings: Settings, chosen: Chosen, preset: Preset) -> Set
     settings = _filled(settings, compression=_compression(settings, chosen, preset))
     if settings.compression == "auto":
         settings = _filled(settings, sketch_error=0.05, least_bytes=_SMALL_MESSAGE if has_floor else 0)
+        settings = _filled(settings, unsketched=preset.unsketched if "unsketched" in chosen.method.takes else None)
     return _with_rows(_filled(settings, bits=_bits(settings, chosen, preset)), chosen, preset)
 
 
@@ -135,7 +141,11 @@ def _holdout(settings: Settings, task: Task) -> float | None:
     if not (task.has_fixed_rows or task.recipe.row_ids or settings.unit == "person"):
         return None
     enough = task.recipe.before or task.train_size >= _FEWEST_TO_HOLD_OUT
-    return _HOLDOUT if task.test_data is None and settings.unit != "client" and settings.rounds and enough else None
+    if task.test_data is not None or settings.unit == "client" or not settings.rounds or not enough:
+        return None
+    has_many_classes = isinstance(task.recipe.outputs, int) and task.recipe.outputs > _FEW_CLASSES
+    is_large = task.recipe.before or task.train_size * _SMALL_HOLDOUT >= _FEWEST_TO_HOLD_OUT * _HOLDOUT
+    return _SMALL_HOLDOUT if has_many_classes and is_large else _HOLDOUT
 
 
 def resolve(settings: Settings, chosen: Chosen, task: Task) -> Settings:
@@ -199,6 +209,14 @@ def _drift(settings: Settings, plan: Plan) -> float:
     return plan.mechanism.total_multiplier(members, members) * math.sqrt(draws) / (expected_units(settings) or 1)
 
 
+def _unclipped_lr(settings: Settings, chosen: Chosen, preset: Preset) -> float:
+    """The mean of a larger cohort varies less, and bears a larger step, unless a sketch adds much to its variance."""
+    is_unbiased = chosen.broadcasts_sketch(settings) or isinstance(chosen.method, Uncompressed)
+    if settings.unit != "client" or not is_unbiased or _in_cells(settings, chosen) > _LIGHT_FOLD:
+        return preset.unclipped_lr
+    return max(preset.unclipped_lr, preset.cohort_lr * min(1, expected_members(settings) / _LARGE_COHORT))
+
+
 def _learning_rate(settings: Settings, chosen: Chosen, task: Task, plan: Plan) -> float:
     """It keeps the noise in the weights near the preset's level, and falls slowly with compression."""
     preset, method = preset_for(settings, task), chosen.method
@@ -210,13 +228,15 @@ def _learning_rate(settings: Settings, chosen: Chosen, task: Task, plan: Plan) -
         adds_up = type(method).direction is Method.direction  # momentum then comes after the step has its size
         lr = _SIGN_WALK * (1 - adds_up * (settings.momentum or 0)) / math.sqrt(plan.rounds)
     elif plan.clip_norm is None:
-        lr = unclipped_factor * preset.unclipped_lr
+        lr = unclipped_factor * _unclipped_lr(settings, chosen, preset)
     else:
         lr = clipped_factor * preset.step_at(_drift(settings, plan)) / plan.clip_norm
     if preset.compression:
         usual = settings.model_copy(update={"compression": preset.compression, "noise": "server"})
         usual = usual.model_copy(update={"bits": _bits(usual, chosen, preset)})
-        lr *= min(1, _in_cells(usual, chosen) / _in_cells(settings, chosen)) ** 0.25
+        loss = max(1, _in_cells(settings, chosen) / _in_cells(usual, chosen))
+        has_rows = chosen.broadcasts_sketch(settings) and (settings.rows or 1) >= preset.rows > 1
+        lr /= (min(loss, _LOSS_WITH_ROWS) if has_rows and plan.clip_norm else loss) ** 0.25
     return float(f"{lr:.3g}")
 
 

@@ -19,11 +19,13 @@ class Preset:
     step: float  # the best learning rate times the clip norm, for the above at epsilon 3
     drift: float  # the deviation of the noise that a weight gathers in that run, at a step of 1
     unclipped_lr: float = 0.03
+    cohort_lr: float = 0  # the same for a large cohort of clients, where it is known to bear more
     packed_from: float = 4  # the compression from which values have 8 bits
     client_rounds: int = 200  # where the unit is the client
     momentum: float = 0.9
     evaluations: int = 20
     rows: int = 1  # for sketches with a middling number of cells
+    unsketched: str | None = None  # under automatic compression, which a few parameters have little say in
     clip_norm: float = 0.1  # so small that it clips nearly every gradient
     drift_power: float = 1  # the step falls with this power of the drift
     most_gain: float = 1.5  # the most by which less drift raises the step
@@ -36,14 +38,18 @@ class Preset:
 
 _TUNED = {
     ("digits", "mlp"): Preset(100, 360, 10.0, step=0.28, drift=0.102, unclipped_lr=0.1, packed_from=16),
-    ("fashion-mnist", "mlp"): Preset(1172, 2048, 64.0, step=0.8, drift=0.030, rows=6),
+    ("fashion-mnist", "mlp"): Preset(1172, 2048, 64.0, step=0.8, drift=0.030, cohort_lr=0.14, rows=6),
     ("fashion-mnist", "cnn"): Preset(1172, 2048, 10.0, step=0.4, drift=0.030),
     ("fashion-mnist", "cnn-wide"): Preset(293, 2048, 100.0, step=1.6, drift=0.0094),
     ("fashion-mnist", "scatter"): Preset(293, 8192, 10.0, step=1.6, drift=0.0071),
     ("shakespeare", "cnn"): Preset(100, 512, None, step=1.0, drift=0.016, client_rounds=40),
 }
 _PRETRAINED = Preset(24, 32, 100.0, step=0.26, drift=0.0563, client_rounds=24, momentum=0, evaluations=1)
-_PRETRAINED_CLASSIFIER = Preset(100, None, None, step=0.17, drift=0.06, most_gain=4, momentum=0, evaluations=5)
+_PRETRAINED_CLASSIFIER = Preset(
+    100, None, None, step=0.17, drift=0.06, most_gain=4, momentum=0, evaluations=5, unsketched="head.*"
+)
+# Adapters bear a larger step than the weights do. The head's gain is that much lower, so it moves as fast.
+_ADAPTED_CLASSIFIER = replace(_PRETRAINED_CLASSIFIER, step=0.68, unclipped_lr=0.12)
 _GENERIC = Preset(200, None, None, step=0.3, drift=0.06)
 _ON_FEATURES = Preset(200, None, None, step=0.25, drift=0.1, drift_power=0.75, most_gain=4)
 _OF_THE_TASK = ("rounds", "batch_size", "client_rounds", "momentum", "evaluations", "packed_from")
@@ -68,7 +74,10 @@ def preset_for(settings: Settings, task: Task) -> Preset:
 def _for_model(settings: Settings, task: Task) -> Preset:
     name, model = task.recipe.name, settings.model or ""
     if "/" in model and not task.recipe.before:
-        return _PRETRAINED_CLASSIFIER if isinstance(task.recipe.outputs, int) else _PRETRAINED
+        if not isinstance(task.recipe.outputs, int):
+            return _PRETRAINED
+        preset = _ADAPTED_CLASSIFIER if settings.tune == "lora" else _PRETRAINED_CLASSIFIER
+        return preset if task.recipe.own_model in (None, task.build_model) else replace(preset, unsketched=None)
     preset = _TUNED.get(("fashion-mnist" if name == "mnist" else name, model), _GENERIC)
     is_own = name in ("", *OWN_FILES) and settings.unit != "client" and not task.recipe.before
     if not is_own and settings.compression != "auto":

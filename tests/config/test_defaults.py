@@ -115,6 +115,35 @@ def test_auto_stops_at_a_small_message(tmp_path, values, holds):
     assert (summary["upload_bytes"] > 0.9 * 4096) == holds
 
 
+def like_fashion_mnist(clients):
+    task = task_of(nn.Linear(8, 1000))
+    recipe = Recipe(name="fashion-mnist")
+    return dataclasses.replace(task, recipe=recipe, model="mlp", clients=clients, train_size=60_000)
+
+
+def test_with_several_rows_the_step_stops_falling_with_the_cells():
+    task = like_fashion_mnist(8)
+    usual, many, most = (resolved(task, compression=ratio).lr for ratio in (64, 256, 1000))
+    assert most == many == pytest.approx(usual / 2**0.25, rel=0.01)
+    assert resolved(task, compression=1000, rows=1).lr < 0.75 * most
+
+
+@pytest.mark.parametrize(
+    ("values", "lr"),
+    [
+        ({"method": "none"}, 0.14),
+        ({"compression": 40, "bits": 4}, 0.14),
+        ({"method": "none", "clients_per_round": 500}, 0.14),
+        ({"method": "none", "clients_per_round": 50}, 0.07),
+        ({"method": "none", "clients_per_round": 10}, 0.03),
+        ({"compression": 16}, 0.03),
+    ],
+)
+def test_without_privacy_a_mean_that_varies_little_gets_a_larger_step(values, lr):
+    plain = {"unit": "client", "clients_per_round": 100, "privacy": False, "noise_multiplier": None}
+    assert resolved(like_fashion_mnist(1000), **plain | values).lr == lr
+
+
 def test_a_run_that_stored_no_least_size_has_none():
     assert with_first_defaults({"compression": "auto"})["least-bytes"] == 0
     assert with_first_defaults({"compression": "auto", "least-bytes": 9})["least-bytes"] == 9

@@ -146,6 +146,7 @@ def test_a_node_that_loses_a_letter_and_its_state_misses_one_round_and_returns(t
         (lambda: serve(None, context_of(run_config={"ledger": "mine"})), "the server has no say"),
         (lambda: strategy(task="csv"), "takes no task"),
         (lambda: strategy(examples=None), "needs examples"),
+        (lambda: strategy(method="aimed"), "knows nothing of those"),
         (lambda: strategy(rounds=5), "give num_rounds"),
         (lambda: strategy().start(None, first_arrays(), train_config=ConfigRecord({"lr": 1})), "no train_config"),
         (lambda: strategy().start(None, ArrayRecord(nn.Linear(2, 2).state_dict())), "the model's state dict"),

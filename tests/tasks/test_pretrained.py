@@ -13,13 +13,16 @@ from PIL import Image
 import fedsketch
 from fedsketch import FedsketchError
 from fedsketch.cli import main
+from fedsketch.clipping.model import trainable
 from fedsketch.commands.evaluate import evaluate
 from fedsketch.config.sites import SiteFolder
+from fedsketch.methods.mask import whole_names
 from fedsketch.reports.folder import save_pretrained
 from fedsketch.settings import parse, read_file
 from fedsketch.tasks import load_task
 from fedsketch.tasks.pretrained.encoders import TextEncoder
 from tests import tiny_models
+from tests.config.test_defaults import resolved
 from tests.tiny_models import hf
 
 pytestmark = pytest.mark.filterwarnings("error:.*pass of its own")
@@ -84,6 +87,24 @@ def test_a_head_learns_and_its_run_predicts_as_the_pipeline_does_without_the_fir
     assert list(ours["prediction"][:2]) == ["cold", "warm"] and set(ours["id"]) == {"007"}
     theirs = hf.pipeline("text-classification", out / "pretrained")(TEXTS, top_k=None, truncation=True, batch_size=3)
     np.testing.assert_allclose(piped(theirs, model.classes), chances(ours, model.classes), atol=1e-4)
+
+
+@pytest.mark.parametrize(("more", "expected"), [(7, (10, 0.2)), (8, (20, 0.1))])
+def test_many_classes_get_more_rounds_and_more_of_the_rows(table, more, expected):
+    task = task_of(table | {"test_data": None, "classes": ",".join([*tiny_models.WORDS, *"abcdefgh"[:more]])})
+    settings = resolved(task)
+    assert (settings.rounds, settings.holdout) == expected
+
+
+def test_a_head_moves_as_fast_over_adapters_as_over_all_weights_and_is_not_folded(table):
+    paces = []
+    for tune in ("lora", "full"):
+        task = task_of(table | {"tune": tune})
+        settings, model = resolved(task), task.build_model()
+        paces.append(settings.lr * float(model.head.gain))
+        assert whole_names(trainable(model), [settings.unsketched], 0) == {"head.linear.weight"}
+        assert resolved(task, method="none").unsketched is resolved(task, compression=9).unsketched is None
+    assert paces[0] == pytest.approx(paces[1], rel=0.01)
 
 
 def test_an_export_that_fails_leaves_nothing_and_one_from_before_a_crash_is_kept_aside(tmp_path):

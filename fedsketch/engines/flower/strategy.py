@@ -44,6 +44,11 @@ class SketchStrategy(Strategy):
             raise FedsketchError("SketchStrategy needs examples, their number over all clients, for the sample rate")
         if idle := [name for name in OF_NAMED_TASKS if name in given]:
             raise FedsketchError(f"SketchStrategy runs your own objects, so it takes no {flag_name(idle[0])}")
+        if parsed.method == "aimed":
+            raise FedsketchError(
+                "method aimed runs the model on inputs like the task's, and SketchStrategy knows nothing of those: "
+                "use fresh, or run a named task with serve and respond"
+            )
         if given & {"rounds", "timeout"}:
             raise FedsketchError("give num_rounds and timeout to start, as with any strategy")
 

@@ -13,8 +13,8 @@ from fedsketch.tasks.pretrained.encoders import Encoder
 _MOST_DIRECTIONS = 64
 _SCORED_AT_ONCE = 32
 _CONSTANT = 0.2  # the input that stands for the bias
-# Where no stage sets them: the head then moves fast enough at a step that the network below it can bear.
-_GAIN, _LOSS_SCALE = 256.0, 1 / 256
+# Where no stage sets the gain: the head then moves fast enough at a step that the network below it can bear.
+GAIN, GAIN_OVER_ADAPTERS = 256.0, 64.0
 
 
 class Head(nn.Module):
@@ -28,12 +28,12 @@ class Head(nn.Module):
     gain: Tensor  # multiplies the logits, and so the effect of a step
     loss_scale: Tensor
 
-    def __init__(self, width: int, classes: int, radius: float) -> None:
+    def __init__(self, width: int, classes: int, radius: float, gain: float = GAIN) -> None:
         super().__init__()
         self.linear = nn.Linear(width + 1, classes, bias=False)
         nn.init.zeros_(self.linear.weight)
         rank = min(math.ceil(width / 2), _MOST_DIRECTIONS)
-        for name, value in {"units": 1.0, "radius": radius, "gain": _GAIN, "loss_scale": _LOSS_SCALE}.items():
+        for name, value in {"units": 1.0, "radius": radius, "gain": gain, "loss_scale": 1 / gain}.items():
             self.register_buffer(name, torch.tensor(value))
         for name, shape in {"centre": (width,), "directions": (rank, width), "cuts": (rank,)}.items():
             self.register_buffer(name, torch.zeros(shape))

@@ -77,7 +77,7 @@ class HeadAlone(Tuning):
         export.classifier(self.backbone, self._encoder, model, self.classes, None, folder)
 
     def _recipe(self, **fields: Any) -> Recipe:
-        defaults: dict[str, Any] = {**whitening.TRAINING, **self.backbone.defaults, "tune": "head"}
+        defaults = {**whitening.training(len(self.classes)), **self.backbone.defaults, "tune": "head"}
         stages = whitening.stages(self._settings.rounds or defaults["rounds"])
         return Recipe(before=stages, defaults=defaults, **fields)
 
@@ -93,7 +93,7 @@ class FineTuning(Tuning):
         encoder = self.backbone.encoder()
         if rank := self._settings.lora_rank:
             adapters.adapted(encoder.network, rank, adapters.layers_of(encoder.network))
-        return Classifier(encoder, self._new_head())
+        return Classifier(encoder, self._new_head(head.GAIN_OVER_ADAPTERS if rank else head.GAIN))
 
     def _export(self, model: Classifier, folder: Path) -> None:
         export.classifier(self.backbone, model.encoder, model.head, self.classes, self._settings.lora_rank, folder)

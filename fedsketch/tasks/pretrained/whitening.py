@@ -6,6 +6,7 @@ length. So no bound on the features has to be guessed.
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ from fedsketch.tasks.pretrained.head import Head
 # The training that the stages scale the head for. Every round takes all units.
 TRAINING = {"rounds": 10, "clip_norm": 1.0, "lr": 1.0, "lr_schedule": "constant", "momentum": 0.5, "compression": 1.0}
 
+_FEW_CLASSES, _MORE_ROUNDS = 10, 20  # with more classes the loss is far from quadratic, and shorter steps do better
 _OCTAVES = 3  # a length counts as at most this far from the head's radius
 _COUNT, _LENGTH = 0.1, 0.1  # their shares of a mean's squared norm
 _CENTRED_LENGTH = 0.03  # the same, for the second moment
@@ -134,6 +136,11 @@ class SecondMoment(_OfHead):
 def _without_noise(values: Tensor, edge: float) -> Tensor:
     """Noise lifts an eigenvalue v to v + edge² / 4v (Benaych-Georges and Nadakuditi, 2011), or hides it in `edge`."""
     return ((values + (values**2 - edge**2).clamp(min=0).sqrt()) / 2).where(values > edge, 0).clamp(max=1)
+
+
+def training(classes: int) -> dict[str, Any]:
+    """The default settings."""
+    return TRAINING | ({"rounds": _MORE_ROUNDS} if classes > _FEW_CLASSES else {})
 
 
 def stages(rounds: int) -> list[Statistic]:
