@@ -1,8 +1,9 @@
 """Accuracy against bytes on Fashion-MNIST's MLP, for methods x compression x epsilon, IID and not.
 
 Every point gets its own learning rate: powers of two are tried on a validation split until the best has a worse one on
-each side. Tuning is not charged to epsilon. Each run is stored when it ends, so the command resumes where it stopped,
-and several copies with different --epsilon can share one file.
+each side. The rival that needs no sketch is a smaller model, sent whole at 4 bits, and its shape is chosen there too.
+Tuning is not charged to epsilon. Each run is stored when it ends, so the command resumes where it stopped, and several
+copies with different --epsilon can share one file.
 """
 
 import argparse
@@ -13,10 +14,12 @@ import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from experiments.common import Row, machine, parser_for, write_csv
 from experiments.frontier_plot import plot
@@ -27,13 +30,19 @@ from fedsketch.errors import Diverged
 from fedsketch.federation.hub import Hub
 from fedsketch.problem.scoring import mean_scores
 from fedsketch.settings import parse
+from fedsketch.tasks import models
 
 Settings = dict[str, Any]
 PARTITIONS = {"IID": "iid", "2 classes a client": "classes"}
 _HELD_OUT = 12  # one training example in this many is for validation
 _WORKER = {"noise": "worker"}
+_WHOLE = {"method": "none", "bits": 4, "rotate_uploads": True}
+_SIDE, _CLASSES, _MLP_BYTES = 28, 10, 4 * 407_050
+_POOLS = (1, 2)  # a smaller MLP may average squares of pixels, and so afford more hidden units
 SERIES: dict[str, Settings] = {
     "fresh": {},
+    "smaller MLP, 4 bits": _WHOLE,
+    "small CNN, 4 bits": {**_WHOLE, "network": "cnn"},
     "fetchsgd": {"method": "fetchsgd"},
     "true-topk": {"method": "true-topk"},
     "fresh, shared noise": {"noise": "shared"},
@@ -54,17 +63,38 @@ class Preset:
 
 
 _ALL = (4, 16, 64, 256, 1000)
+_OF_ONE_SIZE = {"signum": (None,), "small CNN, 4 bits": (None,)}
 PRESETS = {
     "quick": Preset(20, 512, [3], {"fresh": (1, 256), "fetchsgd": (64,)}),
     "small": Preset(
         100,
         1024,
-        [1, 3, 8],
-        {"fresh": (1, 64, 256, 1000), "fetchsgd": (16, 64, 256), "fresh, worker noise": (16, 256), "signum": (None,)},
+        [3],
+        {
+            "fresh": (1, 64, 256, 1000),
+            "smaller MLP, 4 bits": (64, 256, 1000),
+            "small CNN, 4 bits": (None,),
+            "fetchsgd": (64,),
+            "fresh, worker noise": (256,),
+        },
     ),
-    "full": Preset(1172, 2048, [1, 3, 8], dict.fromkeys(SERIES, _ALL) | {"fresh": (1, *_ALL), "signum": (None,)}),
+    "full": Preset(1172, 2048, [1, 3, 8], dict.fromkeys(SERIES, _ALL) | {"fresh": (1, *_ALL)} | _OF_ONE_SIZE),
 }
 HEADLINES = {("fresh", 1), ("fresh", 256), ("fetchsgd", 64)}  # at epsilon 3 these get three seeds
+
+
+def smaller_mlp(pool: int, ratio: int) -> nn.Module:
+    """The widest whose weights, at 4 bits, take `ratio` times fewer bytes than the usual MLP's do as float32."""
+    inputs = (_SIDE // pool) ** 2
+    hidden = int((2 * _MLP_BYTES / ratio - _CLASSES) / (inputs + 1 + _CLASSES))
+    return nn.Sequential(nn.AvgPool2d(pool) if pool > 1 else nn.Identity(), *models.mlp(inputs, hidden))
+
+
+def _variants(series: str, ratio: int | None) -> list[Settings]:
+    """The ways to make a point. A `network` is no setting of fedsketch's, but replaces the task's model."""
+    if series.startswith("smaller MLP"):
+        return [SERIES[series] | {"network": [pool, ratio]} for pool in _POOLS]
+    return [SERIES[series] | ({"compression": ratio} if ratio else {})]
 
 
 def _split(task: Task) -> tuple[Task, Task]:
@@ -90,7 +120,10 @@ class Runs:
         if key not in self._tasks:
             data = {name: self._common[name] for name in ("data_dir",) if name in self._common}
             self._tasks = {key: _split(load_task("fashion-mnist", partition=key[0], seed=key[1], **data))}
-        validated, tested = self._tasks[key]
+        (validated, tested), settings = self._tasks[key], dict(settings)
+        if network := settings.pop("network", None):
+            build = models.cnn if network == "cnn" else partial(smaller_mlp, *network)
+            validated = dataclasses.replace(validated, build_model=build)
         return prepare(parse({"task": "fashion-mnist", **self._common, **settings}), "local", validated), tested
 
     def default_lr(self, settings: Settings) -> float:
@@ -128,34 +161,42 @@ def best_power(score: Callable[[int], float], first: int) -> int:
     return best
 
 
+def _tuned(runs: Runs, settings: Settings, powers: dict[str, int]) -> tuple[float, float]:
+    """The best validation accuracy, and its learning rate. `powers` remembers where each variant's climb ended."""
+    key = json.dumps({name: x for name, x in settings.items() if name not in ("epsilon", "partition")}, sort_keys=True)
+
+    def score(power: int) -> float:
+        return runs.result(settings | {"lr": 2.0**power})["validation"]
+
+    power = powers[key] = best_power(
+        score, powers[key] if key in powers else round(math.log2(runs.default_lr(settings)))
+    )
+    return score(power), 2.0**power
+
+
 def _points(runs: Runs, preset: Preset, epsilons: Sequence[float]) -> Iterator[Row]:
     cases = [(series, ratio) for series, ratios in preset.ratios.items() for ratio in ratios]
-    powers: dict[tuple[str, int | None], int] = {}
-    for epsilon, (partition, name), (series, ratio) in itertools.product(
-        epsilons, [(partition, name) for name, partition in PARTITIONS.items()], cases
-    ):
-        settings: Settings = {"rounds": preset.rounds, "batch_size": preset.batch_size, "epsilon": float(epsilon)}
-        settings |= SERIES[series] | {"partition": partition, "seed": 0} | ({"compression": ratio} if ratio else {})
+    powers: dict[str, int] = {}
+    for epsilon, (name, partition), (series, ratio) in itertools.product(epsilons, PARTITIONS.items(), cases):
+        common = {"rounds": preset.rounds, "batch_size": preset.batch_size, "epsilon": float(epsilon), "seed": 0}
         # Sums of linear sketches do not depend on who holds the examples, unless 4 bits cut into a client's table.
         linear = (
             series in ("fetchsgd", "true-topk")
             or series.startswith("fresh,")
             or (series == "fresh" and (ratio or 1) < 100)
         )
-        tuned = settings | ({"partition": "iid"} if linear else {})
-        first = powers.get((series, ratio))
-        power = powers[series, ratio] = best_power(
-            lambda power, tuned=tuned: runs.result(tuned | {"lr": 2.0**power})["validation"],  # type: ignore[misc]
-            round(math.log2(runs.default_lr(tuned))) if first is None else first,
-        )
+        tuned_on = {"partition": "iid" if linear else partition}
+        tried = [(*_tuned(runs, common | each | tuned_on, powers), each) for each in _variants(series, ratio)]
+        _, lr, variant = max(tried, key=lambda each: each[0])
         seeds = range(3 if epsilon == 3 and partition == "iid" and (series, ratio) in HEADLINES else 1)
-        results = [runs.result(settings | {"lr": 2.0**power, "seed": seed}) for seed in seeds]
+        results = [runs.result(common | variant | {"partition": partition, "lr": lr, "seed": seed}) for seed in seeds]
         yield {
             "epsilon": epsilon,
             "partition": name,
             "series": series,
             "compression": ratio,
-            "lr": 2.0**power,
+            "network": variant.get("network", "mlp"),
+            "lr": lr,
             "seeds": len(results),
             **{key: statistics.mean(result[key] for result in results) for key in ("validation", "test", "bytes")},
         }

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from experiments.common import Row
 
-_TRUSTS_THE_SERVER = ("fresh", "fetchsgd", "true-topk")
+_TRUSTS_THE_SERVER = ("fresh", "fetchsgd", "true-topk", "smaller MLP, 4 bits", "small CNN, 4 bits")
 
 
 def plot(path: Path, rows: Sequence[Row], title: str) -> None:
@@ -14,10 +14,10 @@ def plot(path: Path, rows: Sequence[Row], title: str) -> None:
     partitions, epsilons, names = (
         list(dict.fromkeys(row[key] for row in rows)) for key in ("partition", "epsilon", "series")
     )
-    figure = Figure(figsize=(max(7, 3.6 * len(epsilons)), 1 + 2.6 * len(partitions)), layout="constrained")
-    panels = figure.subplots(len(partitions), len(epsilons), squeeze=False, sharex=True, sharey=True)
-    for line, partition in zip(panels, partitions, strict=True):
-        for axes, epsilon in zip(line, sorted(epsilons), strict=True):
+    figure = Figure(figsize=(5 * len(partitions), 1.2 + 3.2 * len(epsilons)), layout="constrained")
+    panels = figure.subplots(len(epsilons), len(partitions), squeeze=False, sharex=True, sharey=True)
+    for line, epsilon in zip(panels, sorted(epsilons), strict=True):
+        for axes, partition in zip(line, partitions, strict=True):
             for number, name in enumerate(names):
                 key = (partition, epsilon, name)
                 shown = [row for row in rows if (row["partition"], row["epsilon"], row["series"]) == key]
@@ -34,5 +34,5 @@ def plot(path: Path, rows: Sequence[Row], title: str) -> None:
     for axes in panels[-1]:
         axes.set_xlabel("MB a client, up and down")
     figure.suptitle(f"{title}. Dashed: the server is not trusted", fontsize=11)
-    figure.legend(*panels[0][0].get_legend_handles_labels(), loc="outside lower center", ncols=min(len(names), 5))
+    figure.legend(*panels[0][0].get_legend_handles_labels(), loc="outside lower center", ncols=min(len(names), 3))
     figure.savefig(path, dpi=100)

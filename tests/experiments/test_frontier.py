@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from experiments import frontier
+from fedsketch.tasks.models import mlp
 from tests.wiring import toy_task
 
 
@@ -23,6 +24,14 @@ def test_validation_examples_are_not_trained_on():
     assert len(trained) == validated.train_size == 1437 - len(validated.test_data[0]) < 1437
     assert len(torch.cat([trained, validated.test_data[0]]).unique(dim=0)) == 1437
     assert tested.test_data is task.test_data
+
+
+@pytest.mark.parametrize("pool", frontier._POOLS)
+@pytest.mark.parametrize("ratio", [64, 1000])
+def test_the_smaller_model_fills_the_bytes_of_the_sketch_that_it_rivals(pool, ratio):
+    model, allowed = frontier.smaller_mlp(pool, ratio), 4 * sum(p.numel() for p in mlp(784, 512).parameters()) / ratio
+    assert 0.9 * allowed < sum(p.numel() for p in model.parameters()) / 2 <= allowed
+    assert model(torch.zeros(3, 1, 28, 28)).shape == (3, 10)
 
 
 def test_the_frontier_resumes_without_running_anything_twice(tmp_path, monkeypatch):
