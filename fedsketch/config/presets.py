@@ -45,10 +45,11 @@ _TUNED = {
     ("shakespeare", "cnn"): Preset(100, 512, None, step=1.0, drift=0.016, client_rounds=40),
 }
 _PRETRAINED = Preset(24, 32, 100.0, step=0.26, drift=0.0563, client_rounds=24, momentum=0, evaluations=1)
+_ADAPTED = replace(_PRETRAINED, step=1.04)  # adapters bear a larger step than the weights do
 _PRETRAINED_CLASSIFIER = Preset(
     100, None, None, step=0.17, drift=0.06, most_gain=4, momentum=0, evaluations=5, unsketched="head.*"
 )
-# Adapters bear a larger step than the weights do. The head's gain is that much lower, so it moves as fast.
+# The head's gain is as much lower as this step is larger, so it moves as fast.
 _ADAPTED_CLASSIFIER = replace(_PRETRAINED_CLASSIFIER, step=0.68, unclipped_lr=0.12)
 _GENERIC = Preset(200, None, None, step=0.3, drift=0.06)
 _ON_FEATURES = Preset(200, None, None, step=0.25, drift=0.1, drift_power=0.75, most_gain=4)
@@ -75,7 +76,7 @@ def _for_model(settings: Settings, task: Task) -> Preset:
     name, model = task.recipe.name, settings.model or ""
     if "/" in model and not task.recipe.before:
         if not isinstance(task.recipe.outputs, int):
-            return _PRETRAINED
+            return _ADAPTED if settings.lora_rank or settings.tune == "lora" else _PRETRAINED
         preset = _ADAPTED_CLASSIFIER if settings.tune == "lora" else _PRETRAINED_CLASSIFIER
         return preset if task.recipe.own_model in (None, task.build_model) else replace(preset, unsketched=None)
     preset = _TUNED.get(("fashion-mnist" if name == "mnist" else name, model), _GENERIC)

@@ -144,6 +144,11 @@ def test_without_privacy_a_mean_that_varies_little_gets_a_larger_step(values, lr
     assert resolved(like_fashion_mnist(1000), **plain | values).lr == lr
 
 
+def test_a_language_models_adapters_take_four_times_the_step():
+    task = dataclasses.replace(task_of(nn.Linear(8, 1000)), recipe=Recipe(name="text"), model="some/model")
+    assert resolved(task, "text", lora_rank=8).lr == pytest.approx(4 * resolved(task, "text").lr, rel=0.01)
+
+
 def test_a_run_that_stored_no_least_size_has_none():
     assert with_first_defaults({"compression": "auto"})["least-bytes"] == 0
     assert with_first_defaults({"compression": "auto", "least-bytes": 9})["least-bytes"] == 9
