@@ -44,7 +44,7 @@ def of_matmul(left: int, right: int) -> Equation:
 
 def of_tensordot(left: int, right: int, dims: Any) -> Equation:
     """For operands of these ranks."""
-    dims = dims.tolist() if isinstance(dims, Tensor) else dims
+    dims = dims if not isinstance(dims, Tensor) else int(dims) if dims.numel() == 1 else dims.tolist()
     pairs = zip(*((range(left - dims, left), range(dims)) if isinstance(dims, int) else dims), strict=True)
     first, second = string.ascii_lowercase[:left], list(string.ascii_uppercase[:right])
     for i, j in pairs:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from fedsketch import kernels
 from fedsketch.clipping import checks
-from fedsketch.clipping.batches import Batch, LossFn, size_of, take
+from fedsketch.clipping.batches import Batch, LossFn, size_of, take, telling_size
 from fedsketch.clipping.model import layout_of
 from fedsketch.clipping.parts import Unbatchable
 from fedsketch.clipping.passes import Passes, recorded_pass
@@ -37,12 +37,12 @@ class _Sweep:
         self.products, self.trace = [torch.zeros_like(x) for x in tried], tried[0].new_zeros((), dtype=torch.float64)
 
     def add(self, term: Term) -> None:
-        if isinstance(term, Lookup):
+        if isinstance(term, Lookup) and len(self.shape) == 2:
             ids, rows = (x.flatten(0, 1) for x in term.placed())
             squares = rows.float().square().sum(1, keepdim=True)
             self.products[0].index_add_(0, ids, self.tried[0][ids] * squares)
             self._add_rows(1, rows.float())
-        elif isinstance(term, Outer) and len(self.shape) == 2:
+        elif isinstance(term, Outer) and (term.height, term.width) == self.shape:
             left, right = (x.flatten(0, 1).float() for x in (term.left, term.right))
             lefts, rights = (torch.linalg.vector_norm(x, dim=1, keepdim=True).square() for x in (left, right))
             self._add_rows(0, left, rights)
@@ -101,6 +101,7 @@ def measure(model: nn.Module, loss: LossFn, examples: Batch, directions: int, se
     full_precision = torch.autocast(passes.device.type, enabled=False)
     with checks.same_draws(passes.device), checks.evaluating(model), as_precise_as_matmul(), full_precision:
         try:
+            passes.learn_axes(take(examples, slice(telling_size(examples))), plain)
             sweeps, together = run(first_sweeps(), True), True
         except Unbatchable:
             sweeps, together = run(first_sweeps(), False), False

@@ -17,6 +17,7 @@ from fedsketch.clipping import equations
 from fedsketch.clipping.equations import Equation
 from fedsketch.clipping.rows import Rows, rows_of
 from fedsketch.clipping.weights import tensors_among
+from fedsketch.kernels.device_faults import is_out_of_memory
 
 
 class Mixed(NamedTuple):
@@ -26,6 +27,7 @@ class Mixed(NamedTuple):
 
 
 Label = Rows | Mixed | None
+_SUBSCRIPTS = ("__getitem__", "select", "narrow", "index_select")
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Call:
     args: tuple
     kwargs: dict[str, Any]
     outputs: list[Tensor]
-    of: Callable[[Any], Label]
+    label_of: Callable[[Any], Label]
     size: int
     writes: dict[int, Tensor]  # for tensors in order, by their number of rows: how many values each row has been given
 
@@ -50,6 +52,14 @@ class Call:
     @functools.cached_property
     def tensors(self) -> list[Tensor]:
         return list(tensors_among((*self.args, *(x for name, x in self.kwargs.items() if name != "out"))))
+
+    def of(self, x: Any) -> Label:
+        """An expert's number, from the list of those that the batch uses, serves as a number in Python would."""
+        label = self.label_of(x)
+        if isinstance(label, Mixed) and x.numel() == 1 and not x.is_floating_point():
+            names = self.name in ("eq", "__eq__") or (self.name in _SUBSCRIPTS and x is not self.tensors[0])
+            return None if names else label
+        return label
 
     def argument(self, place: int, *names: str, default: Any = None) -> Any:
         given = [*self.args[place : place + 1], *(self.kwargs[name] for name in names if name in self.kwargs)]
@@ -110,7 +120,12 @@ def labels_of(call: Call) -> list[Label]:
     labels = list(map(call.of, read))
     found: Label | list[Label] = next((label for label in labels if isinstance(label, Mixed)), None)
     if found is None and any(labels) and any(out.numel() for out in call.outputs):
-        found = _handler(call.name)(call)
+        try:
+            found = _handler(call.name)(call)
+        except (RuntimeError, TypeError, ValueError, IndexError) as error:  # a form of the function that is not known
+            if is_out_of_memory(error):
+                raise
+            found = call.mixed
     return found if isinstance(found, list) else [found] * len(call.outputs)
 
 

@@ -41,9 +41,6 @@ class Owners(TorchFunctionMode):
         return entry.label if entry is not None and entry.tensor() is x else None
 
     def _set(self, x: Tensor, label: Label) -> None:
-        # A single whole number, such as an expert's, steers the model as one in Python does. Neither can be followed.
-        if isinstance(label, Mixed) and x.numel() == 1 and not x.is_floating_point():
-            label = None
         self._labels[id(x)] = _Entry(weakref.ref(x), label if x.numel() else None)
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:

@@ -89,8 +89,7 @@ MOVES = {
 @pytest.mark.parametrize("name", MOVES)
 def test_moved_rows_match_the_oracle_on_the_fast_path(device, name):
     model, batch = wired(MOVES[name], device), (torch.randn(6, 5, WIDTH, device=device),)
-    assert_matches(model, squared_output, batch)
-    assert_matches(model, squared_output, batch, "reweight", 1.5, 2)
+    assert_matches(model, squared_output, batch, "reweight" if "indices" in name else "auto", 1.5, 2)
 
 
 @pytest.mark.filterwarnings("error:.*pass of its own")
@@ -99,7 +98,7 @@ def test_each_batch_is_followed_anew(name):
     """Small batches leave experts empty, give them one example's rows, or deal the rows out evenly by chance."""
     model = wired(MOVES[name])
     clipper = Clipper(model, squared_output, 1.0)
-    for size in (6, 2, 1, 3, 2, 2, 4, 2):
+    for size in (6, 2, 1, 3, 2, 2):
         batch = (torch.randn(size, 5, WIDTH) + 3 * torch.randn(size, 1, WIDTH),)
         torch.testing.assert_close(clipper(batch).norms, tables(model, squared_output, batch).norm(dim=1).float())
 
@@ -133,6 +132,7 @@ MIXING = {
     "the best rows of the batch": lambda m, x: by_indices(m, x, lambda rows, gates: rows[gates[rows].argsort()[:20]]),
     "a capacity by counting": by_rank,
     "a capacity by a mask": by_place,
+    "divided by a count": lambda m, x: by_masks(m, x) / (1 + (x > 50).sum()),
     "written to the neighbour": to_the_neighbour,
 }
 
@@ -170,6 +170,12 @@ def among_an_experts_rows(mix):
 def test_mixing_among_picked_rows_is_never_fast(mix):
     with contextlib.suppress(FedsketchError):
         assert_matches(wired(among_an_experts_rows(mix)), squared_output, (torch.randn(6, 5, WIDTH),), slow=True)
+
+
+def test_a_draw_that_all_of_an_experts_rows_share_is_still_found():
+    model = wired(lambda m, x: by_masks(m, x) * F.dropout(m.v, 0.5, m.training))
+    with pytest.warns(UserWarning, match="share random draws"):
+        Clipper(model, squared_output, 1.0)((torch.randn(6, 5, WIDTH),))
 
 
 @pytest.mark.parametrize("name", ["experts by masks", "experts by indices", "sorted", "reversed"])

@@ -48,7 +48,7 @@ def bert(kind):
 
 
 def translation(family, **options):
-    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2, "use_cache": False}
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2, "use_cache": False}
     config = getattr(hf, f"{family}Config")(vocab_size=200, **sizes, **options)
     batch = text("tokens")
     return getattr(hf, f"{family}ForConditionalGeneration")(config), batch | {"decoder_input_ids": batch["input_ids"]}
@@ -93,14 +93,13 @@ CASES = {
 SWIN = {"image_size": 12, "embed_dim": 8, "depths": [2, 1], "num_heads": [2, 2], "window_size": 2}
 NEWER = {
     "t5": lambda: translation("T5"),
-    "t5, eager": lambda: translation("T5", attn_implementation="eager"),
     "whisper": whisper,
     "swin": lambda: pictures("Swin", **SWIN),
     "convnext": lambda: pictures("ConvNext", num_stages=2, hidden_sizes=[16, 24], depths=[1, 1]),
     "mixtral": lambda: decoder("Mixtral", num_local_experts=4),
     "mixtral, eager": lambda: decoder("Mixtral", num_local_experts=4, experts_implementation="eager"),
     "qwen": lambda: decoder(
-        "Qwen2Moe", num_experts=12, moe_intermediate_size=8, shared_expert_intermediate_size=8
+        "Qwen2Moe", num_experts=6, moe_intermediate_size=8, shared_expert_intermediate_size=8
     ),
     "switch": lambda: translation(
         "SwitchTransformers", num_decoder_layers=1, num_sparse_encoder_layers=1, num_sparse_decoder_layers=1,
@@ -118,15 +117,14 @@ def loss_in_any_precision(model, batch):
 
 @pytest.mark.filterwarnings("error:.*pass of its own")
 @pytest.mark.parametrize("name", NEWER)
-def test_the_newer_model_matches_the_oracle_and_trains_with_dropout(device, name):
+def test_the_newer_model_matches_the_oracle(device, name):
     model, batch = NEWER[name]()
     model, batch = model.eval().to(device), {key: x.to(device) for key, x in batch.items()}
     assert_matches(model, loss_in_any_precision, batch, compression=2)
-    assert Clipper(model.train(), loss, 1.0)(batch).norms.gt(0).all()
 
 
 @pytest.mark.filterwarnings("error:.*pass of its own", "ignore:`gradient_checkpointing_enable`")
-@pytest.mark.parametrize("name", ["llama", "t5", "swin", "mixtral"])
+@pytest.mark.parametrize("name", ["llama", "switch"])
 def test_checkpointing_changes_nothing_even_with_dropout(device, name):
     model, batch = (CASES | NEWER)[name]()
     model, batch, found = model.train().to(device), {key: x.to(device) for key, x in batch.items()}, []

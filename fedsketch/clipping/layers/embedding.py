@@ -62,7 +62,10 @@ def look_up(recorder: Recorder, weight: Tensor, ids: Tensor, padding_idx: int | 
     def read(table: Tensor) -> Tensor:
         return F.embedding(ids, table, padding_idx) if table.dim() == 2 else table[ids]
 
-    axis = recorder.batch_axis(ids, 0, parts, second=True)
+    if ids.dim() == 1 and size > 1:  # a longer list may hold more of some examples than of others
+        axis = recorder.choose_axis(ids, parts, [0], [0], [])
+    else:
+        axis = recorder.batch_axis(ids, 0, parts, second=True)
     if axis is not None:
         return recorder.tap(read(weight.detach()), ids, parts, terms, ids, axis=axis)
     if isinstance(parts[0], StandIn):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedsketch.clipping.layers.indexing import note_selection
 from fedsketch.clipping.recorder import Recorder, rule
 
 
@@ -18,6 +19,7 @@ def grouped_product(
     """As a product for each expert. Rows after the last offset give zeros."""
     if not recorder.parts(mat2) or offs is None or (input.dim(), mat2.dim()) != (2, 3) or bias is not None:
         return NotImplemented
+    note_selection(recorder, [input])
     ends, swapped = [0, *offs.tolist(), len(input)], recorder.weights.transpose_of(mat2)
     *runs, rest = input.split([stop - start for start, stop in itertools.pairwise(ends)])
     with recorder, torch.autocast(input.device.type, enabled=False):

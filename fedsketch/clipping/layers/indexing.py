@@ -20,7 +20,7 @@ def _any_activation(recorder: Recorder, values: Sequence[Any]) -> bool:
     )
 
 
-def _note_selection(recorder: Recorder, moved: Sequence[Any]) -> None:
+def note_selection(recorder: Recorder, moved: Sequence[Any]) -> None:
     """The data decide how many rows an example has."""
     if recorder.owners:
         return
@@ -37,7 +37,7 @@ def _note_index(recorder: Recorder, moved: Sequence[Any], x: Tensor, axis: int, 
     if index.dim() == 0 or (axis > 0 and (length != recorder.size or index.shape != (length,))):
         return
     if index.dtype == torch.bool or (len(index) != length and _any_activation(recorder, moved)):
-        _note_selection(recorder, moved)
+        note_selection(recorder, moved)
     elif _any_activation(recorder, moved):
         rows = torch.arange(length, device=index.device).view(-1, *[1] * (index.dim() - 1))
         recorder.reorderings.append((index, (index != rows).any()))
@@ -130,5 +130,5 @@ def take_along_dim(
 
 @rule(*_functions("masked_select", "masked_scatter", "nonzero"))
 def by_mask(recorder: Recorder, func: Callable, *args: Any, **named: Any) -> Any:
-    _note_selection(recorder, [*args, *named.values()])
+    note_selection(recorder, [*args, *named.values()])
     return NotImplemented
