@@ -194,7 +194,7 @@ def _attention(call: Call) -> Label | list[Label]:
     rows = _kept(call, call.outputs[0], call.tensors[:1])
     if not isinstance(rows, Rows) or rows.axis == 0:
         return call.mixed
-    return [rows, rows.along(0)][: len(call.outputs)]
+    return [rows, rows.along(0)] if len(call.outputs) > 1 else rows
 
 
 @_handles("view reshape flatten unflatten squeeze unsqueeze ravel view_as reshape_as")

@@ -50,7 +50,7 @@ class Owners(TorchFunctionMode):
         if outputs and any(map(self.of, tensors_among((*args, *kwargs.values())))):
             call = Call(func, args, kwargs, outputs, self.of, self.size, self._writes)
             for out, label in zip(outputs, labels_of(call), strict=True):
-                if out._base is not None and (out is kwargs.get("out") or (args and out is args[0])):
+                if out._base is not None and any(out is x for x in (*args[:1], kwargs.get("out"))):
                     self._note_write(out, label)
                 self._set(out, label)
         return result

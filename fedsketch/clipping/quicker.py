@@ -18,7 +18,7 @@ _LEAST_POOLED, _LEAST_CHANNELS = 1 << 16, 16
 @functools.cache
 def _onednn_beats_mkl() -> bool:
     """MKL leaves AVX-512 unused on AMD's processors, and so takes about twice as long as oneDNN."""
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    name = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
     libraries = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
     return libraries and "AMD" in name and torch.backends.cpu.get_cpu_capability() == "AVX512"
 

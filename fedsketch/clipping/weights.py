@@ -74,26 +74,26 @@ class Weights:
         return inputs if all(map(self.parts, inputs)) else []
 
     def follow(self, func: Any, inputs: list[Tensor], result: Any) -> None:
-        """Marks the result as derived from `inputs`."""
+        """Marks the result as derived from `inputs`. One that was changed in place is derived anew."""
         for out in tensors_among([result]):
-            if out.grad_fn is None or not out.is_floating_point() or any(out is x for x in inputs):
+            if out.grad_fn is None or not out.is_floating_point() or self.parts(out):
                 continue
             if len(inputs) == 1 and (slabs := self._slabs(inputs[0], out)):
                 self._add_root(out, slabs)
                 continue
-            roots = self._roots(inputs)
+            roots = self._roots(inputs, out)
             sources = [source for _, parts in roots for source in real_parts(parts)]
             parts: list[Part] = [Derived(out, sources, pull_by_autograd(out, roots))]
             swapped = inputs[0] if func in _TRANSPOSES and _is_transposed(inputs[0], out) else None
             self._derived[id(out)] = _Known(out, out._version, parts, roots, swapped)
 
-    def _roots(self, inputs: list[Tensor]) -> list[Root]:
+    def _roots(self, inputs: list[Tensor], out: Tensor) -> list[Root]:
         each = (self._derived[id(x)].roots if id(x) in self._derived else [(x, self.parts(x))] for x in inputs)
         roots = list({id(root[0]): root for some in each for root in some}.values())
         sources = [source for _, parts in roots for source in real_parts(parts)]
-        if len(set(sources)) == len(sources):
+        if len(set(sources)) == len(sources) and all(root is not out for root, _ in roots):
             return roots
-        # One root may lie behind another, and its gradient would then be counted twice.
+        # One root may lie behind another, and its gradient would then be counted twice. Or it has just been overwritten.
         parameters = [self.parameters[name] for name in dict.fromkeys(source.block.name for source in sources)]
         return [(parameter, self.parts(parameter)) for parameter in parameters]
 

@@ -91,6 +91,8 @@ MASKS = {
     "with padding": lambda m, x: attend(m, x, torch.where(x[:, None, None, :, 0] > 0, relative(m, x), -9.0)),
     "filled": lambda m, x: attend(m, x, relative(m, x).masked_fill(x[:, None, None, :, 0] > 0, -9.0)),
     "causal": lambda m, x: attend(m, x, m.bias + torch.ones_like(m.steps).triu(1) * -9),
+    "from a small network": lambda m, x: attend(m, x, m.a(torch.eye(8).to(x)[:STEPS]).relu_()[:, :STEPS]),
+    "changed in place": lambda m, x: attend(m, x, m.table[distances(x)].mul_(m.v[:2]).permute(2, 0, 1)),
     "added to scores": lambda m, x: (heads(x) @ heads(m.a(x)).mT + relative(m, x)).softmax(-1),
     "by the data": lambda m, x: attend(m, x, m.table[ids(x, 6)[:, None] + ids(x, 5)[..., None]].movedim(3, 1)),
     "windows": in_windows,
