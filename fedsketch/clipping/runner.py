@@ -1,5 +1,6 @@
 """Runs a batch as microbatches, by the rules where the checks allow it and one example at a time where not."""
 
+import contextlib
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from fedsketch.clipping import checks, quicker, routing
 from fedsketch.clipping.batches import Batch, LossFn, gather, losses_of, mapped, size_of, take, telling_size, tensors_of
+from fedsketch.clipping.dispatch import WithoutChance
 from fedsketch.clipping.memory import SavedBytes
 from fedsketch.clipping.microbatches import Microbatches
 from fedsketch.clipping.parts import Unbatchable
@@ -107,7 +109,9 @@ class Runner(Passes):
         try:
             checks.refuse_mixed_losses(self.model, self.loss_fn, take(batch, slice(count)), self.device)
             if draws:
-                require_own_draws(partial(losses_of, self.model, self.loss_fn), batch)
+                # Where a router drops rows, its own draws would otherwise decide how many the experts make.
+                with WithoutChance() if self.follows_rows else contextlib.nullcontext():
+                    require_own_draws(partial(losses_of, self.model, self.loss_fn), batch)
         except Unbatchable as reason:
             doubts.append(str(reason))
         if doubts:

@@ -93,7 +93,7 @@ class Weights:
         sources = [source for _, parts in roots for source in real_parts(parts)]
         if len(set(sources)) == len(sources) and all(root is not out for root, _ in roots):
             return roots
-        # One root may lie behind another, and its gradient would then be counted twice. Or it has just been overwritten.
+        # A root has just been overwritten, or may lie behind another, and its gradient would then count twice.
         parameters = [self.parameters[name] for name in dict.fromkeys(source.block.name for source in sources)]
         return [(parameter, self.parts(parameter)) for parameter in parameters]
 
