@@ -109,7 +109,8 @@ class Runs:
         server.adopt(dataclasses.replace(server.setup, learning_rate=lambda round: factor * default(round)))
         hub, rounds = Hub(server, link_for(job)), server.setup.plan.rounds
         hub.wait_for_quorum(everyone=True)
-        sent = float(sum(x.nbytes for x in server.replica.aim_notes.values()))
+        # No method's count has a node's first copy of the weights.
+        sent = float(sum(x.nbytes for name, x in server.replica.aim_notes.items() if name != "first"))
         try:
             for _ in range(rounds):
                 outcome = hub.play_round()
