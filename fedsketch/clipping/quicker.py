@@ -55,10 +55,28 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
-def max_pool2d(x: Tensor, *args: Any, return_indices: bool = False, **options: Any) -> Tensor:
-    """Only the kernel for channels that lie side by side uses vectors. It finds the same places."""
+class _MaxPool(torch.autograd.Function):
+    """Only the forward kernel for channels that lie side by side uses vectors. It finds the same places."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, options: tuple) -> Tensor:
+        out, places = F.max_pool2d_with_indices(x.contiguous(memory_format=torch.channels_last), *options)
+        ctx.options = options
+        ctx.save_for_backward(x, places.contiguous())
+        return out.clone(memory_format=torch.contiguous_format)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        x, places = ctx.saved_tensors
+        return torch.ops.aten.max_pool2d_with_indices_backward(gradient, x, *ctx.options, places), None
+
+
+def max_pool2d(
+    x: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Tensor:  # fmt: skip
+    options = kernel_size, stride or kernel_size, padding, dilation, ceil_mode
     large = x.dim() == 4 and x.shape[1] >= _LEAST_CHANNELS and x.numel() >= _LEAST_POOLED
-    if not (large and _are_plain(x) and x.is_contiguous()):
-        return F.max_pool2d(x, *args, **options)
-    _, places = F.max_pool2d_with_indices(x.detach().contiguous(memory_format=torch.channels_last), *args, **options)
-    return x.flatten(2).gather(2, places.flatten(2)).view(places.shape)
+    if large and _are_plain(x) and x.is_contiguous() and not return_indices:
+        return _MaxPool.apply(x, options)
+    return F.max_pool2d(x, *options, return_indices=return_indices)
