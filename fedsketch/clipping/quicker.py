@@ -4,7 +4,7 @@ Which kernel runs depends on the size of the pass, so the strict clipper does no
 """
 
 import functools
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -73,10 +73,10 @@ class _MaxPool(torch.autograd.Function):
 
 def max_pool2d(
     x: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False,
-    return_indices: bool = False,
+    return_indices: Literal[False] = False,
 ) -> Tensor:  # fmt: skip
     options = kernel_size, stride or kernel_size, padding, dilation, ceil_mode
     large = x.dim() == 4 and x.shape[1] >= _LEAST_CHANNELS and x.numel() >= _LEAST_POOLED
-    if large and _are_plain(x) and x.is_contiguous() and not return_indices:
+    if large and _are_plain(x) and x.is_contiguous():
         return _MaxPool.apply(x, options)
     return F.max_pool2d(x, *options, return_indices=return_indices)
