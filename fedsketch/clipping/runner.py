@@ -38,7 +38,7 @@ class Runner(Passes):
         self._warned = self._changes_batch = False
         self._unproven: dict[tuple, set[int]] = {}  # for each checked trace, the sites that had no gradient
         self._proven: set[Hashable] = set()  # where rows are followed, the sites that have been checked
-        self._fitting: dict[tuple, int] = {}
+        self._fitting: dict[tuple, int] = {}  # examples in a pass, for each kind of batch that passed its last trial
         self._calls: Counter[bool] = Counter()
 
     @torch.enable_grad()
@@ -73,12 +73,13 @@ class Runner(Passes):
         order: Tensor | None,
     ) -> None:
         size = size_of(batch)
-        self._calls[size > 1] += 1
+        call = self._calls[size > 1] + 1
         modes = tuple(module.training for module in self.model.modules())  # some layers mix only in training mode
         kind = (sum(x[0].numel() for x in tensors_of(batch)).bit_length(), sketch.layout.cells, order is None, modes)
-        if self._calls[size > 1] in _CHECKED_CALLS or (self._batchable and size > 1 and kind not in self._fitting):
+        if call in _CHECKED_CALLS or (self._batchable and size > 1 and kind not in self._fitting):
             with checks.same_draws(self.device):
                 self._try_out(batch, sketch, kind, held)
+        self._calls[size > 1] = call  # one that is refused does not count, so the next is checked too
 
         def attempt(rows: slice, use: Callable[[Pass], None]) -> None:
             self._run_microbatch(take(batch, rows) if order is None else gather(batch, order[rows]), sketch, use)
@@ -96,14 +97,15 @@ class Runner(Passes):
         if size == 1 or self._microbatch == 1:
             return
         count = min(telling_size(batch), self._microbatch or size, size)
-        self._batchable, doubts = True, []
+        self._batchable, doubts, fitting = True, [], 1
+        self._fitting.pop(kind, None)
         self._unproven.clear()
         self._proven.clear()
         few = take(batch, list(range(count)))
         try:
             measure = partial(self._examples_that_fit, few, sketch, held)
-            self._fitting[kind] = self._following_if_needed(measure, measure)
-            count = max(count, self._microbatch or self._fitting[kind])
+            fitting = self._following_if_needed(measure, measure)
+            count = max(count, self._microbatch or fitting)
         except Unbatchable as reason:
             doubts.append(str(reason))
         try:
@@ -116,6 +118,8 @@ class Runner(Passes):
             doubts.append(str(reason))
         if doubts:
             self._give_up(doubts[0])
+        else:
+            self._fitting[kind] = fitting
 
     def _examples_that_fit(self, few: Batch, sketch: FactoredSketch, held: Callable[[Pass], int]) -> int:
         self.learn_axes(few, sketch)

@@ -294,6 +294,7 @@ class HeldState:
         modes = tuple(module.training for module in model.modules())
         is_checked = modes not in self._checked_modes or self._calls in _CHECKED_CALLS
         if is_checked:
+            self._checked_modes.discard(modes)  # so that a refusal stands
             refuse_mixing_modules(model)
             self._moving |= moving_state(model, self._loss_fn, batch)
             refuse_memory(model, self._loss_fn, batch)

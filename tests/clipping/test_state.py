@@ -332,3 +332,33 @@ def test_a_failure_of_the_checks_own_single_example_is_named():
         Clipper(nn.Linear(4, 2), loss, 1.0)((torch.randn(6, 4),))
     with pytest.raises(RuntimeError, match="shapes"):  # the user's own pass would raise this one
         Clipper(nn.Linear(5, 2), loss, 1.0)((torch.randn(6, 4),))
+
+
+@pytest.mark.parametrize("fault", ["mixes", "remembers"])
+@pytest.mark.parametrize("sound_calls", [0, 15])
+def test_a_refusal_stands_when_the_call_is_made_again(fault, sound_calls):
+    def forward(m, x):
+        if is_faulty and fault == "remembers":
+            x, m.last = x + getattr(m, "last", 0), x.mean(0)
+        return m.b(m.a(x - x.mean(0) if is_faulty and fault == "mixes" else x))
+
+    clipper, batch, is_faulty = Clipper(wired(forward), squared_output, 1.0), (9 * torch.randn(6, 4),), False
+    for _ in range(sound_calls):
+        clipper(batch)
+    is_faulty = True
+    for _ in range(2):
+        with pytest.raises(FedsketchError, match=r"examples mix|keeps something"):
+            clipper(batch)
+
+
+def test_a_check_in_eval_mode_does_not_clear_a_doubt_about_training_mode():
+    def forward(m, x):
+        sizes.append(len(x))
+        return m.b(m.a(x * torch.rand(4) if m.training else x))  # one draw for all the examples
+
+    model, sizes = wired(forward), []
+    clipper = Clipper(model, squared_output, 1.0)
+    for call in range(1, 18):
+        model.train(call != 16)
+        clipper((torch.randn(6, 4),))
+        assert sizes[-1] == (1 if model.training else 6)
