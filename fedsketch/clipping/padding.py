@@ -1,5 +1,6 @@
 """Runs examples or clients in groups of one size, so that their number never picks a kernel."""
 
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
@@ -29,6 +30,7 @@ def halving(
         try:
             result = attempt(group)
         except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # or the failed pass would take memory from the next ones
             if len(group) == 1:
                 yield group, error
             else:

@@ -6,6 +6,7 @@ import functools
 import random
 import types
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -260,6 +261,17 @@ def test_groups_are_always_full_and_each_member_has_one_outcome():
     assert [member for group, _ in outcomes for member in group] == list(range(10))
     assert [group for group, result in outcomes if result != 1] == [[2], [9]]
     assert {type(result) for _, result in outcomes} == {float, ZeroDivisionError}
+
+
+def test_a_failed_pass_keeps_no_memory_from_the_next():
+    def attempt(group, count):
+        activations = torch.ones(3)
+        made.append(weakref.ref(activations))
+        raise IndexError
+
+    made = []
+    errors = list(in_full_groups([0, 1], 2, attempt))
+    assert len(errors) == 2 and [each() for each in made] == [None] * 3
 
 
 @pytest.mark.parametrize(
