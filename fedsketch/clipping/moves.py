@@ -53,11 +53,35 @@ class Call:
     def tensors(self) -> list[Tensor]:
         return list(tensors_among((*self.args, *(x for name, x in self.kwargs.items() if name != "out"))))
 
+    @property
+    def picks(self) -> bool:
+        return _handler(self.name) is _pick
+
+    @property
+    def rearranges(self) -> bool:
+        return _handler(self.name) is _rearrange
+
+    @property
+    def writes_rows(self) -> bool:
+        return _handler(self.name) in (_put, _put_along, _scatter)
+
+    @property
+    def sorts(self) -> bool:
+        """Sorting a list keeps every entry, and only says where each goes."""
+        return self.name in ("sort", "argsort") and self.tensors[0].dim() == 1
+
+    @property
+    def lists_rows(self) -> bool:
+        """Whether the result says which rows the data pick, or in what order."""
+        alone = len(self.args) + len(self.kwargs) == 1
+        return self.sorts or self.name in ("nonzero", "argwhere") or (self.name == "where" and alone)
+
     def of(self, x: Any) -> Label:
         """An expert's number, from the list of those that the batch uses, serves as a number in Python would."""
         label = self.label_of(x)
         if isinstance(label, Mixed) and x.numel() == 1 and not x.is_floating_point():
-            names = self.name in ("eq", "__eq__") or (self.name in _SUBSCRIPTS and x is not self.tensors[0])
+            compared = self.name in ("eq", "__eq__") and any(isinstance(self.label_of(y), Rows) for y in self.tensors)
+            names = compared or (self.name in _SUBSCRIPTS and x is not self.tensors[0])
             return None if names else label
         return label
 
@@ -148,7 +172,7 @@ def _broadcast(call: Call, out: Tensor, inputs: Sequence[Tensor], claims: Sequen
 
 
 def _pointwise(call: Call) -> Label | list[Label]:
-    if call.name == "where" and len(call.tensors) == 1 == len(call.args) + len(call.kwargs):
+    if call.lists_rows:
         return _nonzero(call)
     return _broadcast(call, call.outputs[0], call.tensors)
 
@@ -306,9 +330,7 @@ def _along(place: int, default: int | None) -> Handler:
         dims = [axis % x.dim() for axis in named or range(x.dim())]
         if rows.axis not in dims:
             return rows.along(rows.axis - (sum(axis < rows.axis for axis in dims) if out.dim() < x.dim() else 0))
-        # Sorting a list keeps every entry, and only says where each goes.
-        sorts = x.dim() == 1 and call.name in ("sort", "argsort")
-        return call.label(rows.grid(x)[call.outputs[-1]]) if sorts else call.mixed
+        return call.label(rows.grid(x)[call.outputs[-1]]) if call.sorts else call.mixed
 
     return handler
 

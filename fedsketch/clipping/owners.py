@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from fedsketch.clipping.moves import Call, Label, Mixed, labels_of
 from fedsketch.clipping.parts import Unbatchable
+from fedsketch.clipping.places import Places
 from fedsketch.clipping.rows import Rows
 from fedsketch.clipping.weights import tensors_among
 
@@ -30,6 +31,7 @@ class Owners(TorchFunctionMode):
     def __init__(self, batch: list[Tensor]) -> None:
         super().__init__()
         self.size = len(batch[0])
+        self.places = Places()
         self._writes: dict[int, Tensor] = {}
         self._doubts: list[str] = []
         self._labels: dict[int, _Entry] = {}
@@ -49,7 +51,9 @@ class Owners(TorchFunctionMode):
         outputs = [args[0]] if func is Tensor.__setitem__ else list(tensors_among([result]))
         if outputs and any(map(self.of, tensors_among((*args, *kwargs.values())))):
             call = Call(func, args, kwargs, outputs, self.of, self.size, self._writes)
-            for out, label in zip(outputs, labels_of(call), strict=True):
+            labels = labels_of(call)
+            self.places.watch(call, labels)
+            for out, label in zip(outputs, labels, strict=True):
                 if out._base is not None and any(out is x for x in (*args[:1], kwargs.get("out"))):
                     self._note_write(out, label)
                 self._set(out, label)

@@ -31,6 +31,10 @@ class StandIn(Part):
         self.block = Block(self.block.name, shape, folded, 1, 0)
         self.tensor, self.version, self.sources = tensor, tensor._version, sources
 
+    def require_unchanged(self) -> None:
+        if self.version != self.tensor._version:
+            raise Unbatchable(f"a tensor made from {self.block.name!r} is changed after its use")
+
     def carried(self, term: Term) -> Terms:
         """What a term of this tensor adds to the tensors that it was made from."""
         raise NotImplementedError
@@ -70,8 +74,7 @@ def real_terms(terms: Terms) -> Terms:
     """Carries the terms of derived tensors back to the parameters that they came from."""
     for part, term in terms:
         if isinstance(part, StandIn):
-            if part.version != part.tensor._version:
-                raise Unbatchable(f"a tensor made from {part.block.name!r} is changed after its use")
+            part.require_unchanged()
             yield from real_terms(part.carried(term))
         else:
             yield part, term
@@ -79,6 +82,8 @@ def real_terms(terms: Terms) -> Terms:
 
 def pull_by_autograd(tensor: Tensor, roots: Sequence[Root]) -> Callable[[Tensor], Terms]:
     def pull(gradients: Tensor) -> Terms:
+        for part in (part for _, parts in roots for part in parts if isinstance(part, StandIn)):
+            part.require_unchanged()  # or autograd would take it for another tensor, and find no gradient
         found = torch.autograd.grad(
             tensor, [root for root, _ in roots], gradients.to(tensor.dtype),
             retain_graph=True, allow_unused=True, is_grads_batched=True,

@@ -100,6 +100,7 @@ class Recorder(TorchFunctionMode):
         self.guesses = AxisGuesses(size, axes)
         self.uses: Counter[Part] = Counter()
         self.trace: list[tuple[object, ...]] = []  # passes with one trace share one check of their batch axes
+        self.row_counts: list[int] = []  # at the sites that have several rows for each example
         self.inputs: list[tuple[str, Tensor]] | None = None  # filled only for that check
         self.reorderings: list[tuple[Tensor, Tensor]] = []  # an index, and whether it moves any example
         self.packings: list[tuple[Tensor, Tensor]] = []  # the sorting and unsorting of each packed sequence
@@ -214,6 +215,8 @@ class Recorder(TorchFunctionMode):
         name = parts[0].block.name
         self.uses.update(real_parts(parts))
         self.trace.append((name, out.dim(), axis, out.shape[axis] == self.size))
+        if out.shape[axis] != self.size:
+            self.row_counts.append(out.shape[axis])
         if self.inputs is not None and x is not None:
             self.inputs.append((name, x.detach().transpose(0, axis).reshape(self.size, -1)[[0, -1]]))
         by_example = self.owners.tapped(out, x, axis, name) if self.owners else None

@@ -2,7 +2,7 @@
 
 `Owners` sees where each row goes, but not all that decides it. A router that lets an expert take only so many rows of
 the whole batch mixes examples, and shows that only in a batch that fills an expert. It then writes some rows back less
-often than others, so every such pass is compared with its two halves.
+often than others, or goes by their places in its list. Every such pass is compared with its two halves.
 """
 
 from collections import Counter

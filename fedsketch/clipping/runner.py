@@ -4,6 +4,7 @@ import contextlib
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable
+from fractions import Fraction
 from functools import partial
 from typing import TypeVar
 
@@ -11,7 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from fedsketch.clipping import checks, quicker, routing
-from fedsketch.clipping.batches import Batch, LossFn, gather, losses_of, mapped, size_of, take, telling_size, tensors_of
+from fedsketch.clipping.batches import (
+    Batch,
+    LossFn,
+    form_of,
+    gather,
+    losses_of,
+    mapped,
+    size_of,
+    take,
+    telling_size,
+    tensors_of,
+)
 from fedsketch.clipping.dispatch import WithoutChance
 from fedsketch.clipping.memory import SavedBytes
 from fedsketch.clipping.microbatches import Microbatches
@@ -37,6 +49,8 @@ class Runner(Passes):
         self._batchable = True
         self._warned = self._changes_batch = False
         self._unproven: dict[tuple, set[int]] = {}  # for each checked trace, the sites that had no gradient
+        self._row_counts: dict[Hashable, list[Fraction]] = {}  # of an example, by its form and the trace
+        self._proportions: set[Hashable] = set()  # of the rows to the input, in the traces that have been checked
         self._proven: set[Hashable] = set()  # where rows are followed, the sites that have been checked
         self._fitting: dict[tuple, int] = {}  # examples in a pass, for each kind of batch that passed its last trial
         self._calls: Counter[bool] = Counter()
@@ -101,6 +115,8 @@ class Runner(Passes):
         self._fitting.pop(kind, None)
         self._unproven.clear()
         self._proven.clear()
+        self._row_counts.clear()
+        self._proportions.clear()
         few = take(batch, list(range(count)))
         try:
             measure = partial(self._examples_that_fit, few, sketch, held)
@@ -162,42 +178,52 @@ class Runner(Passes):
             return recorded_pass(recorder, losses)
         if recorder.owners:
             return self._followed_pass(batch, sketch, recorder, losses, autocast)
+        proportions = self._rows_in_proportion(batch, recorder)
 
         def watch(site: Site, gradient: Tensor) -> None:
             if site.number in self._unproven.get(trace, ()) and gradient.any():
                 awake.add(site.number)
 
         def check() -> None:
-            if awake or trace not in self._unproven:
+            if awake or trace not in self._unproven or proportions not in self._proportions:
                 with autocast:
                     checked, unproven = checks.require_separate_examples(
                         lambda b, keep: self.record(b, sketch, keep), batch, self.device
                     )
                 self._unproven[checked] = unproven & self._unproven.get(checked, unproven)
+                self._proportions.add(proportions)
                 awake.clear()
 
         return recorded_pass(recorder, losses, watch, check)
 
+    def _rows_in_proportion(self, batch: Batch, recorder: Recorder) -> Hashable:
+        """A check on examples with equally many rows, as with no padding, says nothing of a batch with other counts."""
+        trace, counts = tuple(recorder.trace), [Fraction(count, recorder.size) for count in recorder.row_counts]
+        if counts and self._row_counts.setdefault((form_of(batch), trace), counts) != counts:
+            raise Unbatchable("the data decide how many rows an example has")
+        length = max(1, tensors_of(batch)[0][0].numel())
+        return trace, *(count / length for count in counts)
+
     def _followed_pass(
         self, batch: Batch, sketch: FactoredSketch, recorder: Recorder, losses: Tensor, autocast: torch.autocast
     ) -> Pass:
-        """A site is checked when it first gets a gradient, and the routing then and whenever it is uneven."""
+        """A site is checked when it first gets a gradient, and the routing then and whenever it is in doubt."""
         assert recorder.owners
         keys, record = routing.site_keys(recorder), partial(self.record, sketch=sketch)
         coarse = torch.is_autocast_enabled(self.device.type) or any(p.itemsize < 4 for p in self.model.parameters())
-        is_new, is_uneven = False, not recorder.owners.written_evenly()
+        is_new, is_doubtful = False, recorder.owners.places.may_matter or not recorder.owners.written_evenly()
 
         def watch(site: Site, gradient: Tensor) -> None:
             nonlocal is_new
             is_new = is_new or (keys[site.number] not in self._proven and bool(gradient.any()))
 
         def check() -> None:
-            nonlocal is_new, is_uneven
-            if is_new or is_uneven:
+            nonlocal is_new, is_doubtful
+            if is_new or is_doubtful:
                 with autocast, checks.same_draws(self.device):
                     routing.require_same_in_halves(record, batch, coarse)
                     self._proven |= routing.proven_sites(record, batch) if is_new else set()
-                is_new = is_uneven = False
+                is_new = is_doubtful = False
 
         return recorded_pass(recorder, losses, watch, check)
 

@@ -127,7 +127,35 @@ def by_place(m, x):
     return tokens.index_add(0, rows, m.experts[0](tokens[rows]) * room).view_as(x) + by_masks(m, x)
 
 
+def overflow_to_another(m, x):
+    tokens = m.a(x).flatten(0, 1)
+    first, second = ((sign * tokens[:, 0] > 0).nonzero()[:, 0] for sign in (1, -1))
+    shares = zip(m.experts, (first[:20], torch.cat([second, first[20:]])), strict=False)
+    return sum(tokens.index_add(0, rows, expert(tokens[rows])) for expert, rows in shares).view_as(x)
+
+
+def overflow_left_as_it_is(m, x):
+    tokens = m.a(x).flatten(0, 1)
+    chosen, order = (tokens[:, 0] > 0).long().sort()
+    runs = zip(m.experts, tokens[order].split(chosen.bincount(minlength=2).tolist()), strict=False)
+    return torch.cat([torch.cat([expert(run[:20]), run[20:]]) for expert, run in runs])[order.argsort()].view_as(x)
+
+
+def ranked(ranks_of):
+    def forward(m, x):
+        order = x[..., 0].flatten().argsort()
+        ranks = ranks_of(order)
+        return (m.a(m.a(x).flatten(0, 1)[order])[ranks] * (1 + (ranks < 20))[:, None]).view_as(x)
+
+    return forward
+
+
 MIXING = {
+    "overflow to another expert": overflow_to_another,
+    "overflow left as it is": overflow_left_as_it_is,
+    "ranks by sorting twice": ranked(torch.argsort),
+    "ranks by writing": ranked(lambda order: torch.empty_like(order).scatter_(0, order, torch.arange(len(order)))),
+    "switched by a count": lambda m, x: by_masks(m, x) * (1 + ((x > 50).sum() == 0)),
     "a capacity for the batch": lambda m, x: by_indices(m, x, lambda rows, _: rows[:20]),
     "the best rows of the batch": lambda m, x: by_indices(m, x, lambda rows, gates: rows[gates[rows].argsort()[:20]]),
     "a capacity by counting": by_rank,
@@ -145,6 +173,32 @@ def test_mixing_that_the_first_batch_does_not_show_is_still_caught(name):
     with pytest.warns(UserWarning, match="pass of its own"):
         norms = [clipper((x,)).norms for x in (harmless, mixing)][1]
     torch.testing.assert_close(norms, tables(model, squared_output, (mixing,)).norm(dim=1).float())
+
+
+def bags(m, x):
+    counts = x[..., 0].count_nonzero(1).tolist()
+    rows = m.a(torch.cat([bag[:count] for bag, count in zip(x, counts, strict=True)])).tanh()
+    return torch.stack([bag.sum(0) for bag in rows.split(counts)])
+
+
+@pytest.mark.filterwarnings("ignore:.*pass of its own")
+@pytest.mark.parametrize("length", [5, 6])
+def test_unequal_bags_are_told_apart_though_the_first_batch_had_no_padding(length):
+    model, full, padded = wired(bags), torch.randn(4, 5, WIDTH), torch.randn(4, length, WIDTH)
+    padded[0, length - 4 :] = 0  # the batch's size still divides the number of rows
+    clipper = Clipper(model, squared_output, 1.0)
+    norms = [clipper((x,)).norms for x in (full, padded)][1]
+    torch.testing.assert_close(norms, tables(model, squared_output, (padded,)).norm(dim=1).float())
+
+
+def test_positions_that_are_changed_after_their_use_keep_their_gradient():
+    def forward(m, x):
+        positions = F.embedding(torch.arange(4), m.shifts)
+        out = m.a(x)[:, :4] + 3 * positions
+        positions += 1
+        return out.tanh()
+
+    assert_matches(wired(forward), squared_output, (torch.randn(6, 5, WIDTH),), slow=True)
 
 
 def among_an_experts_rows(mix):

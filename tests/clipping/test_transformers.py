@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from fedsketch import Clipper
+from fedsketch.clipping import routing
 from fedsketch.clipping.strict import StrictClipper
 from tests.oracle import MODES, assert_matches, tables
 
@@ -121,6 +122,15 @@ def test_the_newer_model_matches_the_oracle(device, name):
     model, batch = NEWER[name]()
     model, batch = model.eval().to(device), {key: x.to(device) for key, x in batch.items()}
     assert_matches(model, loss_in_any_precision, batch, compression=2)
+
+
+def test_sorted_experts_with_no_capacity_are_not_checked_in_every_pass(monkeypatch):
+    (model, batch), checked = NEWER["mixtral"](), []
+    monkeypatch.setattr(routing, "require_same_in_halves", lambda *_: checked.append(True))
+    clipper = Clipper(model.eval(), loss, 1.0)
+    clipper(batch)
+    clipper(batch)
+    assert len(checked) == 1
 
 
 @pytest.mark.filterwarnings("error:.*pass of its own", "ignore:`gradient_checkpointing_enable`")

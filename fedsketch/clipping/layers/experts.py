@@ -1,5 +1,6 @@
 """The grouped product of a mixture of experts: each run of rows meets one matrix of a stack."""
 
+import contextlib
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +22,8 @@ def grouped_product(
         return NotImplemented
     note_selection(recorder, [input])
     ends, swapped = [0, *offs.tolist(), len(input)], recorder.weights.transpose_of(mat2)
-    *runs, rest = input.split([stop - start for start, stop in itertools.pairwise(ends)])
+    with recorder.owners.places.between_runs() if recorder.owners else contextlib.nullcontext():
+        *runs, rest = input.split([stop - start for start, stop in itertools.pairwise(ends)])
     with recorder, torch.autocast(input.device.type, enabled=False):
         pieces = [rows @ (mat2[i] if swapped is None else swapped[i].T) for i, rows in enumerate(runs) if len(rows)]
     return torch.cat([*pieces, rest.new_zeros(len(rest), mat2.shape[2])]).to(out_dtype or input.dtype)

@@ -1,0 +1,69 @@
+"""Notices when a row's place in a list of routed rows may decide what becomes of it.
+
+The other examples decide that place. Each row keeps its true owner, so `moves` sees nothing wrong, as when an expert
+takes the first rows of its list and leaves the rest to another. A list may also be cut harmlessly, between two experts'
+runs, so this only calls for a check.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fedsketch.clipping.moves import Call, Label
+from fedsketch.clipping.rows import Rows
+
+
+class Places:
+    """For one pass."""
+
+    def __init__(self) -> None:
+        self.may_matter = False
+        self._routed = False  # whether the data have picked or sorted any rows
+        self._ranks = WeakIdKeyDictionary()  # the order of a sorted list, and the integers that come from it
+
+    def watch(self, call: Call, labels: list[Label]) -> None:
+        if self.may_matter or not any(isinstance(label, Rows) for label in labels):
+            return
+        indexed = call.picks and any(map(call.of, call.tensors[1:]))
+        self._routed = self._routed or indexed or call.lists_rows
+        if self._routed:
+            cuts = (call.picks or call.rearranges) and not indexed and _leaves_rows_out(call, labels)
+            self.may_matter = cuts or self._uses_ranks(call)
+
+    @contextlib.contextmanager
+    def between_runs(self) -> Iterator[None]:
+        """For a cut that is known to part one expert's rows from the next one's."""
+        before = self.may_matter
+        yield
+        self.may_matter = before
+
+    def _uses_ranks(self, call: Call) -> bool:
+        """Other than to move rows."""
+        if call.sorts:
+            self._ranks[call.outputs[-1]] = True
+        read = call.tensors
+        if call.picks and call.of(read[0]):
+            read = read[:1]
+        elif call.writes_rows and call.of(read[-1]):
+            read = [read[0], read[-1]]
+        if not any(x in self._ranks for x in read):
+            return False
+        for out in call.outputs:
+            self._ranks[out] = True
+        return not all(map(_is_integer, call.outputs))
+
+
+def _is_integer(x: Tensor) -> bool:
+    return x.dtype.is_signed and not (x.is_floating_point() or x.is_complex())
+
+
+def _leaves_rows_out(call: Call, labels: list[Label]) -> bool:
+    x, rows = call.tensors[0], call.rows(call.tensors[0])
+    if rows is None or rows.axis is None:
+        return False
+    if rows.in_order and call.outputs[0].dim() < x.dim():  # a row of the batch by its number, as to learn its shape
+        return False
+    kept = ((out, label) for out, label in zip(call.outputs, labels, strict=True) if isinstance(label, Rows))
+    return any(label.axis is None or out.shape[label.axis] < x.shape[rows.axis] for out, label in kept)
