@@ -101,6 +101,7 @@ class Recorder(TorchFunctionMode):
         self.uses: Counter[Part] = Counter()
         self.trace: list[tuple[object, ...]] = []  # passes with one trace share one check of their batch axes
         self.row_counts: list[int] = []  # at the sites that have several rows for each example
+        self.singled_out: list[int] = []  # the rows of what may be the batch that are taken by their number
         self.inputs: list[tuple[str, Tensor]] | None = None  # filled only for that check
         self.reorderings: list[tuple[Tensor, Tensor]] = []  # an index, and whether it moves any example
         self.packings: list[tuple[Tensor, Tensor]] = []  # the sorting and unsorting of each packed sequence

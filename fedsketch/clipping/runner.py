@@ -50,7 +50,7 @@ class Runner(Passes):
         self._warned = self._changes_batch = False
         self._unproven: dict[tuple, set[int]] = {}  # for each checked trace, the sites that had no gradient
         self._row_counts: dict[Hashable, list[Fraction]] = {}  # of an example, by its form and the trace
-        self._proportions: set[Hashable] = set()  # of the rows to the input, in the traces that have been checked
+        self._layouts: set[Hashable] = set()  # of the rows, in the passes that have been checked
         self._proven: set[Hashable] = set()  # where rows are followed, the sites that have been checked
         self._fitting: dict[tuple, int] = {}  # examples in a pass, for each kind of batch that passed its last trial
         self._calls: Counter[bool] = Counter()
@@ -116,7 +116,7 @@ class Runner(Passes):
         self._unproven.clear()
         self._proven.clear()
         self._row_counts.clear()
-        self._proportions.clear()
+        self._layouts.clear()
         few = take(batch, list(range(count)))
         try:
             measure = partial(self._examples_that_fit, few, sketch, held)
@@ -178,20 +178,20 @@ class Runner(Passes):
             return recorded_pass(recorder, losses)
         if recorder.owners:
             return self._followed_pass(batch, sketch, recorder, losses, autocast)
-        proportions = self._rows_in_proportion(batch, recorder)
+        layout = self._rows_in_proportion(batch, recorder), *recorder.singled_out
 
         def watch(site: Site, gradient: Tensor) -> None:
             if site.number in self._unproven.get(trace, ()) and gradient.any():
                 awake.add(site.number)
 
         def check() -> None:
-            if awake or trace not in self._unproven or proportions not in self._proportions:
+            if awake or trace not in self._unproven or layout not in self._layouts:
                 with autocast:
                     checked, unproven = checks.require_separate_examples(
                         lambda b, keep: self.record(b, sketch, keep), batch, self.device
                     )
                 self._unproven[checked] = unproven & self._unproven.get(checked, unproven)
-                self._proportions.add(proportions)
+                self._layouts.add(layout)
                 awake.clear()
 
         return recorded_pass(recorder, losses, watch, check)

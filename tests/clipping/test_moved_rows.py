@@ -191,6 +191,20 @@ def test_unequal_bags_are_told_apart_though_the_first_batch_had_no_padding(lengt
     torch.testing.assert_close(norms, tables(model, squared_output, (padded,)).norm(dim=1).float())
 
 
+@pytest.mark.filterwarnings("error:.*pass of its own")
+@pytest.mark.parametrize("listed", [torch.Tensor.tolist, list])
+def test_examples_sorted_in_python_are_followed_though_the_first_batch_was_in_order(listed):
+    def forward(m, x):
+        order, hidden = x[:, 0, 0].argsort(), m.a(x)
+        out = m.experts[0](torch.stack([hidden[i] for i in listed(order)]))
+        return torch.stack([out[i] for i in listed(order.argsort())])
+
+    model, shuffled = wired(forward), torch.randn(6, 5, WIDTH)
+    clipper = Clipper(model, squared_output, 1.0)
+    norms = [clipper((x,)).norms for x in (shuffled[shuffled[:, 0, 0].argsort()], shuffled)][1]
+    torch.testing.assert_close(norms, tables(model, squared_output, (shuffled,)).norm(dim=1).float())
+
+
 def test_positions_that_are_changed_after_their_use_keep_their_gradient():
     def forward(m, x):
         positions = F.embedding(torch.arange(4), m.shifts)

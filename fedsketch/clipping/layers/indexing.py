@@ -31,7 +31,12 @@ def note_selection(recorder: Recorder, moved: Sequence[Any]) -> None:
 
 def _note_index(recorder: Recorder, moved: Sequence[Any], x: Tensor, axis: int, index: Any) -> None:
     """Notes whether `index` takes any row from its place along what may be the batch axis."""
-    if recorder.owners or not isinstance(index, Tensor | list | np.ndarray) or axis >= x.dim():
+    if recorder.owners or axis >= x.dim():
+        return
+    is_number = isinstance(index, int | np.integer) or (isinstance(index, Tensor) and not index.dim())
+    if is_number and x.shape[axis] == recorder.size and _any_activation(recorder, moved):
+        recorder.singled_out.append(int(index))
+    if not isinstance(index, Tensor | list | np.ndarray):
         return
     length, index = x.shape[axis], torch.as_tensor(index)
     if index.dim() == 0 or (axis > 0 and (length != recorder.size or index.shape != (length,))):
