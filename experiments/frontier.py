@@ -78,7 +78,7 @@ PRESETS = {
             "fresh, worker noise": (256,),
         },
     ),
-    "full": Preset(1172, 2048, [1, 3, 8], dict.fromkeys(SERIES, _ALL) | {"fresh": (1, *_ALL)} | _OF_ONE_SIZE),
+    "full": Preset(1172, 2048, [1, 3, 8], {**dict.fromkeys(SERIES, _ALL), "fresh": (1, *_ALL), **_OF_ONE_SIZE}),
 }
 HEADLINES = {("fresh", 1), ("fresh", 256), ("fetchsgd", 64)}  # at epsilon 3 these get three seeds
 
