@@ -160,8 +160,9 @@ class Runner(Passes):
             raise
 
     def _give_up(self, reason: str) -> None:
-        """Until the next trial."""
+        """Until the next trial, which then speaks only for its own kind of batch."""
         self._batchable = False
+        self._fitting.clear()
         if not self._warned:
             self._warned = True
             warnings.warn(f"{reason}, so each example gets a pass of its own: correct, but slow", stacklevel=2)

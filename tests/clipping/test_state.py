@@ -362,3 +362,17 @@ def test_a_check_in_eval_mode_does_not_clear_a_doubt_about_training_mode():
         model.train(call != 16)
         clipper((torch.randn(6, 4),))
         assert sizes[-1] == (1 if model.training else 6)
+
+
+def test_a_check_in_eval_mode_does_not_clear_a_doubt_that_a_real_pass_raised():
+    def forward(m, x):
+        sizes.append(len(x))
+        hidden = m.a(x)
+        return m.b(hidden + (hidden - hidden.detach()).mean(0) * m.training)  # only the gradients mix
+
+    model, sizes = wired(forward), []
+    clipper = Clipper(model, squared_output, 1.0)
+    for call in range(1, 18):
+        model.train(call != 16)
+        clipper((torch.randn(6, 4),))
+        assert (sizes[-1] == 1) == model.training
