@@ -76,6 +76,11 @@ class Call:
         alone = len(self.args) + len(self.kwargs) == 1
         return self.sorts or self.name in ("nonzero", "argwhere") or (self.name == "where" and alone)
 
+    @property
+    def goes_by_a_total(self) -> bool:
+        """Whether `of` lets a number pass that is no entry of a list, and so may be a count over the batch."""
+        return any(x._base is None and self.of(x) is not self.label_of(x) for x in self.tensors if x.numel() == 1)
+
     def of(self, x: Any) -> Label:
         """An expert's number, from the list of those that the batch uses, serves as a number in Python would."""
         label = self.label_of(x)

@@ -2,7 +2,7 @@
 
 The other examples decide that place. Each row keeps its true owner, so `moves` sees nothing wrong, as when an expert
 takes the first rows of its list and leaves the rest to another. A list may also be cut harmlessly, between two experts'
-runs, so this only calls for a check.
+runs, so this only calls for a check. So does a total over the batch that serves as an index.
 """
 
 import contextlib
@@ -24,6 +24,7 @@ class Places:
         self._ranks = WeakIdKeyDictionary()  # the order of a sorted list, and the integers that come from it
 
     def watch(self, call: Call, labels: list[Label]) -> None:
+        self.may_matter = self.may_matter or call.goes_by_a_total
         if self.may_matter or not any(isinstance(label, Rows) for label in labels):
             return
         indexed = call.picks and any(map(call.of, call.tensors[1:]))

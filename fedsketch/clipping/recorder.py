@@ -7,8 +7,9 @@ real parameter. `backward` finds that edge and gives up, so no use can be missed
 
 import contextlib
 import itertools
+import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ from fedsketch.clipping.axes import Axes, AxisGuesses
 from fedsketch.clipping.owners import Owners
 from fedsketch.clipping.parts import Terms, Unbatchable, real_parts
 from fedsketch.clipping.recomputation import Function, not_recomputed, saving_hook, wrap_second_run
-from fedsketch.clipping.weights import Weights
+from fedsketch.clipping.weights import Weights, tensors_among
 from fedsketch.sketch.factored import Part, fold_each
 
 Rule = Callable[..., Any]
@@ -102,6 +103,7 @@ class Recorder(TorchFunctionMode):
         self.trace: list[tuple[object, ...]] = []  # passes with one trace share one check of their batch axes
         self.row_counts: list[int] = []  # at the sites that have several rows for each example
         self.singled_out: list[int] = []  # the rows of what may be the batch that are taken by their number
+        self.pieces: dict[int, tuple[weakref.ref, int]] = {}  # by id: such rows, taken apart, and their numbers
         self.inputs: list[tuple[str, Tensor]] | None = None  # filled only for that check
         self.reorderings: list[tuple[Tensor, Tensor]] = []  # an index, and whether it moves any example
         self.packings: list[tuple[Tensor, Tensor]] = []  # the sorting and unsorting of each packed sequence
@@ -125,6 +127,8 @@ class Recorder(TorchFunctionMode):
         self._look_for_checkpoint()
         if not torch.is_grad_enabled():
             return func(*args, **kwargs)
+        if self.pieces:
+            self._note_pieces(tensors_among((*args, *kwargs.values())))
         handler = RULES.get(func)
         result = handler(self, func, *args, **kwargs) if handler and kwargs.get("out") is None else NotImplemented
         if result is NotImplemented:
@@ -140,6 +144,17 @@ class Recorder(TorchFunctionMode):
         if self.counting and self._in_checkpoint and isinstance(result, Tensor) and not result._is_view():
             self._recomputed[self._saving] += result.numel()
         return result
+
+    def _note_pieces(self, tensors: Iterator[Tensor]) -> None:
+        for x in tensors:
+            if (piece := self.pieces.get(id(x))) and piece[0]() is x:
+                self.singled_out.append(piece[1])
+
+    def order_taken(self) -> Hashable:
+        """In which rows were singled out. Loops over the whole batch give the same answer at any size."""
+        rows = [row for row, _ in itertools.groupby(self.singled_out)]
+        loops = len(rows) // self.size
+        return loops if rows == [*range(self.size)] * loops else tuple(self.singled_out)
 
     def _look_for_checkpoint(self) -> None:
         hook = saving_hook()

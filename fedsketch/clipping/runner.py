@@ -179,7 +179,7 @@ class Runner(Passes):
             return recorded_pass(recorder, losses)
         if recorder.owners:
             return self._followed_pass(batch, sketch, recorder, losses, autocast)
-        layout = self._rows_in_proportion(batch, recorder), *recorder.singled_out
+        layout = self._rows_in_proportion(batch, recorder), recorder.order_taken()
 
         def watch(site: Site, gradient: Tensor) -> None:
             if site.number in self._unproven.get(trace, ()) and gradient.any():

@@ -1,6 +1,7 @@
 """Models that move their examples' rows about, by shape or by the data. Those that also mix them must not be fast."""
 
 import contextlib
+import operator
 
 import pytest
 import torch
@@ -150,7 +151,16 @@ def ranked(ranks_of):
     return forward
 
 
+def dense_capacity(m, x):
+    """No row moves, so nothing else calls for following them."""
+    chosen = F.one_hot(m.router(x).flatten(0, 1).argmax(1) // 4, 2)
+    return m.a(x) * (chosen * (chosen.cumsum(0) <= 25)).sum(1).view(len(x), -1, 1)
+
+
 MIXING = {
+    "a capacity with no routing": dense_capacity,
+    "a table read at a count": lambda m, x: by_masks(m, x) + torch.eye(WIDTH)[(x > 50).sum()],
+    "a weight read at a count": lambda m, x: by_masks(m, x) + m.shifts[(x > 50).sum()],
     "overflow to another expert": overflow_to_another,
     "overflow left as it is": overflow_left_as_it_is,
     "ranks by sorting twice": ranked(torch.argsort),
@@ -191,13 +201,23 @@ def test_unequal_bags_are_told_apart_though_the_first_batch_had_no_padding(lengt
     torch.testing.assert_close(norms, tables(model, squared_output, (padded,)).norm(dim=1).float())
 
 
+IN_PYTHON = {
+    "numbers": lambda x, order: torch.stack([x[i] for i in order.tolist()]),
+    "tensors": lambda x, order: torch.stack([x[i] for i in order]),
+    "slices": lambda x, order: torch.cat([x[i : i + 1] for i in order.tolist()]),
+    "select": lambda x, order: torch.stack([x.select(0, i) for i in order.tolist()]),
+    "narrow": lambda x, order: torch.cat([x.narrow(0, i, 1) for i in order.tolist()]),
+    "unbind": lambda x, order: torch.stack(operator.itemgetter(*order.tolist(), 0)(list(x))[:-1]),
+    "split": lambda x, order: torch.cat(operator.itemgetter(*order.tolist(), 0)(x.split(1))[:-1]),
+}
+
+
 @pytest.mark.filterwarnings("error:.*pass of its own")
-@pytest.mark.parametrize("listed", [torch.Tensor.tolist, list])
-def test_examples_sorted_in_python_are_followed_though_the_first_batch_was_in_order(listed):
+@pytest.mark.parametrize("name", IN_PYTHON)
+def test_examples_sorted_in_python_are_followed_though_the_first_batch_was_in_order(name):
     def forward(m, x):
-        order, hidden = x[:, 0, 0].argsort(), m.a(x)
-        out = m.experts[0](torch.stack([hidden[i] for i in listed(order)]))
-        return torch.stack([out[i] for i in listed(order.argsort())])
+        order, reorder = x[:, 0, 0].argsort(), IN_PYTHON[name]
+        return reorder(m.experts[0](reorder(m.a(x), order)), order.argsort())
 
     model, shuffled = wired(forward), torch.randn(6, 5, WIDTH)
     clipper = Clipper(model, squared_output, 1.0)

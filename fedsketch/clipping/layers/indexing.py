@@ -3,6 +3,7 @@
 An order can depend on the data, so no earlier check vouches for it. It is noted here, unless `Owners` follows the rows.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,6 +34,7 @@ def _note_index(recorder: Recorder, moved: Sequence[Any], x: Tensor, axis: int, 
     """Notes whether `index` takes any row from its place along what may be the batch axis."""
     if recorder.owners or axis >= x.dim():
         return
+    index = index.start if isinstance(index, slice) else index
     is_number = isinstance(index, int | np.integer) or (isinstance(index, Tensor) and not index.dim())
     if is_number and x.shape[axis] == recorder.size and _any_activation(recorder, moved):
         recorder.singled_out.append(int(index))
@@ -99,7 +101,9 @@ def subscript(
         return _subscripted(recorder, input, indices)
     first, second = (*indices, None, None)[:2] if isinstance(indices, tuple) else (indices, None)
     moved = [input if values is None else values]
-    _note_index(recorder, moved, input, *((1, second) if isinstance(first, slice) else (0, first)))
+    _note_index(recorder, moved, input, 0, first)
+    if isinstance(first, slice):
+        _note_index(recorder, moved, input, 1, second)
     return NotImplemented
 
 
@@ -131,6 +135,42 @@ def take_along_dim(
     recorder: Recorder, func: Callable, input: Tensor, indices: Tensor, dim: int | None = None, **named: Any
 ) -> Any:
     return along_a_dim(recorder, func, input, dim, indices, **named)
+
+
+@rule(*_functions("select", "narrow"))
+def by_number(recorder: Recorder, func: Callable, input: Tensor, *rest: Any, **named: Any) -> Any:
+    dim, index = (*rest, *(named[name] for name in ("dim", "index", "start") if name in named), None, None)[:2]
+    if isinstance(dim, int):
+        _note_index(recorder, [input], input, dim % max(input.dim(), 1), index)
+    return NotImplemented
+
+
+@rule(*_functions("unbind", "split", "chunk", "tensor_split"))
+def taken_apart(recorder: Recorder, func: Callable, *args: Any, **named: Any) -> Any:
+    """If there is a piece for each example, the recorder notes the order in which they are used."""
+    if recorder.owners or not _any_activation(recorder, args[:1]):
+        return NotImplemented
+    pieces = func(*args, **named)
+    if len(pieces) == recorder.size:
+        recorder.pieces |= {id(x): (weakref.ref(x), number) for number, x in enumerate(pieces)}
+    return pieces
+
+
+@rule(*_functions("cumsum"))
+def running_count(recorder: Recorder, func: Callable, input: Tensor, dim: Any = None, **named: Any) -> Any:
+    """One along the batch's rows may be an expert's capacity, which shows only when full. Following the rows tells.
+
+    A list with one number for each example is let pass: it gives the offsets of their bags.
+    """
+    size, is_first = recorder.size, input.dim() > 0 and named.get("axis", dim) in (0, -input.dim())
+    if (
+        not (recorder.owners or input.requires_grad)
+        and is_first
+        and 1 < size < input.numel()
+        and len(input) % size == 0
+    ):
+        recorder.reorderings.append((torch.empty(0), torch.tensor(True)))
+    return NotImplemented
 
 
 @rule(*_functions("masked_select", "masked_scatter", "nonzero"))
