@@ -129,6 +129,18 @@ def _point(runs: Runs, settings: Settings, seeds: int) -> Row:
     return {key: statistics.mean(result[key] for result in results) for key in ("lr", "validation", "test", "bytes")}
 
 
+_LABELS = {
+    "aimed": "fedsketch: aimed sketch",
+    "fresh": "fedsketch: random sketch",
+    "lora": "LoRA",
+    "lora-adam": "LoRA, Adam",
+    "lora-frozen-factor": "LoRA, one factor frozen",
+    "head": "Head alone",
+    "dp-sgd": "Uncompressed DP-SGD",
+    "dp-adam": "Uncompressed DP-Adam",
+}
+
+
 def plot(path: Path, rows: Sequence[Row], title: str) -> None:
     from matplotlib.figure import Figure
 
@@ -136,8 +148,8 @@ def plot(path: Path, rows: Sequence[Row], title: str) -> None:
     axes = figure.subplots()
     for series in dict.fromkeys(row["series"] for row in rows):
         x, y = zip(*sorted((row["bytes"] / 1e3, row["test"]) for row in rows if row["series"] == series), strict=True)
-        axes.semilogx(x, y, "o-", label=series)
-    axes.set(title=title, xlabel="kB a client and round, up and down", ylabel="test perplexity")
+        axes.semilogx(x, y, "o-", label=_LABELS[series])
+    axes.set(title=title, xlabel="kB a client and round, up and down", ylabel="test perplexity (lower is better)")
     axes.grid(alpha=0.3)
     axes.legend()
     figure.savefig(path, dpi=100)

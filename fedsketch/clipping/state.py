@@ -21,167 +21,41 @@ from fedsketch.clipping.generators import GlobalDraws, same_draws_outside_torch
 from fedsketch.clipping.isolation import restored
 from fedsketch.clipping.made_up import examples_like
 from fedsketch.clipping.model import refuse_mixing_modules
+from fedsketch.clipping.writes import (
+    Bindings,
+    Changes,
+    NotUndone,
+    Slot,
+    held_in,
+    left_as_found,
+    name_of,
+    undone,
+    values_differ,
+    version_of,
+    writes_undone,
+)
 from fedsketch.errors import FedsketchError
 
-Slot = tuple[nn.Module, str]  # a buffer or a parameter, by its module and its name there
-Changes = dict[Slot, Tensor | None]
-
 _CHECKED_CALLS = (1, 16, 256, 4096, 65536)
-_COPIED_BYTES = 2**26  # of the smallest parameters, in a trial or a checked call
-_ALWAYS_COPIED_BYTES = 2**22  # of the smallest buffers and frozen parameters, in any other call
-_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PASSES = 4  # that a counter is given to show itself
 _ROWS, _MOST_ROWS = 2, 64  # in a trial pass, and in one that looks for what only some examples change
-
-
-def _held_in(slot: Slot) -> Tensor | None:
-    module, name = slot
-    return dict([*module._parameters.items(), *module._buffers.items()]).get(name)
-
-
-def _version(x: Tensor) -> int:
-    return 0 if x.is_inference() else x._version
-
-
-def _differ(a: Tensor | None, b: Tensor | None) -> bool:
-    if a is None or b is None:
-        return a is not b
-    return not (a.layout == torch.strided and torch.equal(a, b)) and checks.differ(a, b, 0)
 
 
 def _differing(first: Changes, second: Changes) -> set[Slot]:
     return {
         slot
         for slot in first | second
-        if _differ(*(changes[slot] if slot in changes else _held_in(slot) for changes in (first, second)))
+        if values_differ(*(changes[slot] if slot in changes else held_in(slot) for changes in (first, second)))
     }
-
-
-def _label(model: nn.Module, slots: Collection[Slot]) -> str:
-    prefixes = {module: prefix for prefix, module in model.named_modules()}
-    return min(f"{prefixes[module]}.{name}".lstrip(".") for module, name in slots)
 
 
 def _carries_examples(model: nn.Module, slots: Collection[Slot]) -> FedsketchError:
     is_norm = any(isinstance(module, _NormBase) for module, _ in slots)
     advice = "put the layer in eval mode, or use fedsketch.replace_batch_norm" if is_norm else "fix it from public data"
     return FedsketchError(
-        f"the forward pass changes {_label(model, slots)!r} by the examples, which would carry them into later ones "
+        f"the forward pass changes {name_of(model, slots)!r} by the examples, which would carry them into later ones "
         f"and into the stored model: {advice}"
     )
-
-
-class _Bindings:
-    """Which tensor each buffer is. A module's other attributes go with its buffers, as a cache's length must."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._modules = [(module, dict(vars(module)), dict(module._buffers.items())) for module in model.modules()]
-        self.buffers = {(module, name): x for module, _, own in self._modules for name, x in own.items()}
-
-    def put_back(self) -> Changes:
-        """Returns what stood in their place."""
-        replaced: Changes = {}
-        for module, attributes, buffers in self._modules:
-            if not buffers and not len(module._buffers):
-                continue
-            now = dict(module._buffers.items())
-            names = [name for name in now | buffers if now.get(name, self) is not buffers.get(name, self)]
-            for name in names:
-                replaced[module, name] = now.get(name)
-                if name in buffers:
-                    module._buffers[name] = buffers[name]
-                else:
-                    del module._buffers[name]
-            if names and type(module._buffers) is dict:  # a scripted module keeps its attributes elsewhere
-                mode = module.training
-                vars(module).clear()
-                vars(module).update(attributes, training=mode)
-        return replaced
-
-
-class _NotUndone(FedsketchError):
-    pass
-
-
-def _largest(tensors: Collection[Tensor], room: int) -> set[Tensor]:
-    """Those that are left when the smallest have filled so many bytes."""
-    by_size = sorted(set(tensors), key=lambda x: x.nbytes)
-    totals = itertools.accumulate(x.nbytes for x in by_size)
-    return {x for x, total in zip(by_size, totals, strict=True) if total > room}
-
-
-def _checksum(data: Tensor) -> int:
-    """Of its bits, so that no rounding hides a write."""
-    if type(data) is not Tensor or data.layout != torch.strided or data.itemsize not in _WORDS:
-        return 0
-    return int(data.view(_WORDS[data.itemsize]).sum(dtype=_WORDS[data.itemsize]))
-
-
-@contextlib.contextmanager
-def _writes_undone(model: nn.Module, is_thorough: bool = True, lent: Collection[Slot] = ()) -> Iterator[Changes]:
-    """Puts back what is written inside. What is yielded then holds the value that each such buffer or parameter had.
-
-    A write to one that is too large to copy is refused. Unless it `is_thorough`, it misses those that go through
-    `.data` to a large one, and does not look at the parameters that train, or at what is `lent` as a copy.
-    """
-    buffers = {(m, name): x for m in model.modules() for name, x in m._buffers.items() if x is not None}
-    parameters = {(m, name): p for m in model.modules() for name, p in m._parameters.items() if p is not None}
-    tensors, changes = buffers | parameters, Changes()
-    if is_thorough:
-        large = _largest(parameters.values(), _COPIED_BYTES)
-    else:
-        tensors = {slot: x for slot, x in tensors.items() if not x.requires_grad and slot not in lent}
-        large = _largest(tensors.values(), _ALWAYS_COPIED_BYTES)
-    starts = {x: (x.data, _version(x)) for x in tensors.values()}
-    sums = {x: _checksum(x.data) for x in large if is_thorough}
-    with torch.inference_mode(False):
-        copies = {x: x.detach().clone() for x in starts.keys() - large if not x.is_inference()}
-    try:
-        yield changes
-    finally:
-        lost = {x for x in large if (_checksum(starts[x][0]) != sums[x] if sums else _version(x) != starts[x][1])}
-        for slot, x in tensors.items():
-            data, version = starts[x]
-            is_moved = x.layout == torch.strided and not x.data.is_set_to(data) and x.numel() > 0
-            if _version(x) != version or is_moved or (x in copies and _differ(x.data, copies[x])):
-                changes[slot] = x.detach().clone()
-        for x in {tensors[slot] for slot in changes}:
-            x.data = starts[x][0].copy_(copies[x]) if x in copies else starts[x][0]
-        if lost:
-            name = _label(model, [slot for slot, x in tensors.items() if x in lost])
-            raise _NotUndone(
-                f"the forward pass changes {name!r}, which is too large to undo: do not release this model"
-            )
-
-
-@contextlib.contextmanager
-def _undone(model: nn.Module) -> Iterator[Changes]:
-    """As `_writes_undone`, and also for buffers that are given another tensor."""
-    bindings, changes = _Bindings(model), Changes()
-    try:
-        with _writes_undone(model) as changes:
-            yield changes
-    finally:
-        changes |= {slot: None if x is None else x.detach() for slot, x in bindings.put_back().items()}
-
-
-@contextlib.contextmanager
-def left_as_found(model: nn.Module) -> Iterator[Changes]:
-    """For a trial, which may leave nothing in the model: in its buffers, its parameters or its plain attributes."""
-    with restored(model, with_weights=False), _undone(model) as changes:
-        yield changes
-
-
-@contextlib.contextmanager
-def buffers_kept(model: nn.Module) -> Iterator[None]:
-    """Inside, the model has copies of its buffers."""
-    bindings = _Bindings(model)
-    try:
-        for (module, name), x in bindings.buffers.items():
-            module._buffers[name] = None if x is None else x.clone()
-        yield
-    finally:
-        bindings.put_back()
 
 
 def _changes(model: nn.Module, loss_fn: LossFn, batch: Batch, seed: int = 0) -> Changes | None:
@@ -192,15 +66,17 @@ def _changes(model: nn.Module, loss_fn: LossFn, batch: Batch, seed: int = 0) -> 
         with checks.same_draws(device), same_draws_outside_torch(), left_as_found(model) as changes:
             torch.default_generator.manual_seed(seed)
             loss_fn(model, mapped(batch, torch.clone))
-    except _NotUndone:
+    except NotUndone:
         raise
     except Exception:  # if the batch is real, its own pass will say why
         return None
     if written := [
-        slot for slot in changes if (p := _held_in(slot)) is not None and trainable.get(p, _version(p)) != _version(p)
+        slot
+        for slot in changes
+        if (p := held_in(slot)) is not None and trainable.get(p, version_of(p)) != version_of(p)
     ]:
         raise FedsketchError(
-            f"the forward pass changes {_label(model, written)!r}, which is being trained: do that after the "
+            f"the forward pass changes {name_of(model, written)!r}, which is being trained: do that after the "
             "optimizer's step, or use a parametrization"
         )
     return changes
@@ -249,7 +125,7 @@ def refuse_memory(model: nn.Module, loss_fn: LossFn, batch: Batch, is_held: bool
     def after(*earlier: Batch, holds: bool = False) -> Tensor | None:
         with contextlib.suppress(Exception), left_as_found(model):
             for examples in earlier:
-                with _undone(model) if holds else contextlib.nullcontext():
+                with undone(model) if holds else contextlib.nullcontext():
                     losses(examples)
             return losses(rows)
         return None
@@ -259,7 +135,7 @@ def refuse_memory(model: nn.Module, loss_fn: LossFn, batch: Batch, is_held: bool
 
     with restored(model, with_weights=False) as keeps_state, contextlib.suppress(Exception):
         has_memory = False
-        with _undone(model) if is_held else contextlib.nullcontext():
+        with undone(model) if is_held else contextlib.nullcontext():
             losses(rows)
         has_memory = keeps_state()
     if not has_memory or is_changed(first := after(rows), after(rows), 1e-6):
@@ -284,7 +160,7 @@ class HeldState:
         self._checked_modes: set[tuple[bool, ...]] = set()
         self._moving: set[Slot] = set()
         self._replaced: set[Slot] = set()  # the buffers that this call's passes have given another tensor
-        self._bindings: _Bindings | None = None
+        self._bindings: Bindings | None = None
         self._weights: dict[Tensor, Tensor] = {}  # the parameters that a pass writes to, and their own data
 
     @contextlib.contextmanager
@@ -300,7 +176,7 @@ class HeldState:
             refuse_memory(model, self._loss_fn, batch)
             self._checked_modes.add(modes)
         try:
-            with _writes_undone(model, is_checked, self._moving) as written, self._lending():
+            with writes_undone(model, is_checked, self._moving) as written, self._lending():
                 yield
         except (RuntimeError, ValueError, IndexError, TypeError, AssertionError) as error:
             self._refuse_need_for_company(batch, error)
@@ -313,8 +189,8 @@ class HeldState:
 
     @contextlib.contextmanager
     def _lending(self) -> Iterator[None]:
-        bindings = self._bindings = _Bindings(self._model)
-        self._weights = {p: p.data for p in map(_held_in, self._moving) if isinstance(p, nn.Parameter)}
+        bindings = self._bindings = Bindings(self._model)
+        self._weights = {p: p.data for p in map(held_in, self._moving) if isinstance(p, nn.Parameter)}
         self._replaced = set()
         try:
             yield
@@ -347,7 +223,7 @@ class HeldState:
         finally:
             self._lend_buffers(self._bindings)  # for a checkpoint, which runs the pass again
 
-    def _lend_buffers(self, bindings: _Bindings) -> None:
+    def _lend_buffers(self, bindings: Bindings) -> None:
         """Of each module that has state, since one buffer may tell when another is due."""
         self._replaced.update(bindings.put_back())
         owners = {module for module, _ in self._moving}
@@ -394,7 +270,7 @@ class SteppedState:
             self._is_cache |= {slot: self._is_cache.get(slot, False) or slot in caches for slot in changes}
         has_moved = False
         for slot, x in changes.items():
-            own = None if self._is_cache[slot] else _held_in(slot)
+            own = None if self._is_cache[slot] else held_in(slot)
             if own is not None and x is not None and own.shape == x.shape and not own.requires_grad:
                 own.data.copy_(x)
                 has_moved = True
@@ -402,7 +278,7 @@ class SteppedState:
 
     def _caches(self, changes: Changes, like: Batch) -> set[Slot]:
         """What follows the examples' lengths, which may be private, or their values."""
-        shapes = {slot: [getattr(x, "shape", None) for x in (new, _held_in(slot))] for slot, new in changes.items()}
+        shapes = {slot: [getattr(x, "shape", None) for x in (new, held_in(slot))] for slot, new in changes.items()}
         caches = {slot for slot, (new, old) in shapes.items() if new != old or new is None}
         for others in (_made_up(like, seed=1), *_of_other_lengths(like)) if caches != changes.keys() else ():
             found = _changes(self._model, self._loss_fn, others, self._steps)

@@ -7,7 +7,7 @@ import torch
 
 from fedsketch.clipping.batches import Batch, mapped, take, tensors_of
 from fedsketch.clipping.made_up import examples_like
-from fedsketch.clipping.state import buffers_kept
+from fedsketch.clipping.writes import buffers_kept
 from fedsketch.config.workers import public_clipper
 from fedsketch.errors import FedsketchError
 from fedsketch.federation.replica import Replica

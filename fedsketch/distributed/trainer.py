@@ -16,7 +16,7 @@ from transformers.trainer_utils import TrainOutput
 from fedsketch.clipping.batches import Batch, size_of, take
 from fedsketch.clipping.checks import evaluating, same_draws
 from fedsketch.clipping.model import for_training
-from fedsketch.clipping.state import left_as_found
+from fedsketch.clipping.writes import left_as_found
 from fedsketch.distributed.accelerated import plain_optimizer
 from fedsketch.distributed.private import Clipping, Private
 from fedsketch.distributed.spending import Spending

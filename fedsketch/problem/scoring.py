@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fedsketch.clipping.batches import Batch, size_of
-from fedsketch.clipping.state import buffers_kept
+from fedsketch.clipping.writes import buffers_kept
 from fedsketch.problem.evaluation.outputs import evaluating
 from fedsketch.problem.scorer import MOST_ROWS, Score, Scorer, mean_of, rows_for
 from fedsketch.problem.task import Task

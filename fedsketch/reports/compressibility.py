@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
 from fedsketch.clipping.batches import mapped, size_of, take
-from fedsketch.clipping.state import buffers_kept
+from fedsketch.clipping.writes import buffers_kept
 from fedsketch.federation.server import Server
 from fedsketch.methods.base import flatten
 from fedsketch.problem.evaluation.outputs import evaluating
