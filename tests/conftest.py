@@ -43,6 +43,12 @@ def pytest_collection_modifyitems(items):
     gc.set_threshold(10_000)
 
 
+@pytest.fixture(autouse=True)
+def _process_stays_the_tests(monkeypatch):
+    """A test may run an entry point, which takes the process for its own."""
+    monkeypatch.setattr("fedsketch.startup._is_ours", False)
+
+
 def pytest_unconfigure():
     """Triton reports as leaks the objects that are still frozen at the end."""
     atexit.unregister(gc.freeze)
