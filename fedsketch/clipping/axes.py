@@ -38,6 +38,18 @@ class AxisGuesses:
                 self.doubtful[use] = name, tuple(x.shape)
         return axis
 
+    def follows_size(self, name: str, length: int) -> bool:
+        """Whether an axis of this length, at the next use of `name`, may have equally many rows for each example."""
+        if self._size == 1:
+            return False
+        self._asked[name, False] += 1
+        use, fits = (name, False, self._asked[name, False]), length % self._size == 0
+        self.without_gradient.add(form := (name, (use[2], length)))
+        if self._known.setdefault(use, 0 if fits else None) is None or not fits:
+            return False
+        self.doubtful[use] = form
+        return True
+
     def constants(self, other: "AxisGuesses") -> Axes:
         """The uses whose input had the same shape in a pass of another size, and so has no batch axis."""
         return {use: None for use, form in self.doubtful.items() if form in other.without_gradient}

@@ -28,13 +28,15 @@ Rule = Callable[..., Any]
 Receiver = Callable[["Site", Tensor, Sequence[Tensor]], None]
 Hooks = Callable[["Recorder"], contextlib.AbstractContextManager]  # applies the rules that belong to modules
 RULES: dict[Callable[..., Any], Rule] = {}
+_WITHOUT_GRAD: set[Callable[..., Any]] = set()  # the functions whose rules also apply under `no_grad`
 
 
-def rule(*functions: Callable[..., Any]) -> Callable[[Rule], Rule]:
+def rule(*functions: Callable[..., Any], without_grad: bool = False) -> Callable[[Rule], Rule]:
     """Registers `rule(recorder, func, *args, **kwargs)` for torch functions. It may return NotImplemented."""
 
     def register(handler: Rule) -> Rule:
         RULES.update(dict.fromkeys(functions, handler))
+        _WITHOUT_GRAD.update(functions if without_grad else ())
         return handler
 
     return register
@@ -125,7 +127,7 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         self._look_for_checkpoint()
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() and func not in _WITHOUT_GRAD:
             return func(*args, **kwargs)
         if self.pieces:
             self._note_pieces(tensors_among((*args, *kwargs.values())))

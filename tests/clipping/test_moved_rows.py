@@ -151,14 +151,17 @@ def ranked(ranks_of):
     return forward
 
 
-def dense_capacity(m, x):
+def dense_capacity(m, x, count=lambda m, chosen: chosen.cumsum(0)):
     """No row moves, so nothing else calls for following them."""
     chosen = F.one_hot(m.router(x).flatten(0, 1).argmax(1) // 4, 2)
-    return m.a(x) * (chosen * (chosen.cumsum(0) <= 25)).sum(1).view(len(x), -1, 1)
+    return m.a(x) * (chosen * (count(m, chosen) <= 25)).sum(1).view(len(x), -1, 1)
 
 
 MIXING = {
     "a capacity with no routing": dense_capacity,
+    "a capacity under no_grad": lambda m, x: dense_capacity(m, x, torch.no_grad()(lambda m, chosen: chosen.cumsum(0))),
+    "a capacity with a gradient": lambda m, x: dense_capacity(m, x, lambda m, chosen: (chosen + 0 * m.v[0]).cumsum(0)),
+    "a capacity after a constant count": lambda m, x: dense_capacity(m, x + torch.ones(15, 2).cumsum(0)[0, 0]),
     "a table read at a count": lambda m, x: by_masks(m, x) + torch.eye(WIDTH)[(x > 50).sum()],
     "a weight read at a count": lambda m, x: by_masks(m, x) + m.shifts[(x > 50).sum()],
     "overflow to another expert": overflow_to_another,
@@ -183,6 +186,26 @@ def test_mixing_that_the_first_batch_does_not_show_is_still_caught(name):
     with pytest.warns(UserWarning, match="pass of its own"):
         norms = [clipper((x,)).norms for x in (harmless, mixing)][1]
     torch.testing.assert_close(norms, tables(model, squared_output, (mixing,)).norm(dim=1).float())
+
+
+ALONG_TIME = {
+    "a constant count": lambda x: torch.ones(x.shape[1]).cumsum(0)[:, None],
+    "a count with time first": lambda x: (x[..., 0].T > 0).cumsum(0).T[..., None],
+    "a sum with time first": lambda x: x.transpose(0, 1).cumsum(0).transpose(0, 1),
+    "a slice from a tensor": lambda x: x.transpose(0, 1)[torch.tensor([1]) :].mean(0)[:, None],
+}
+
+
+@pytest.mark.filterwarnings("error:.*pass of its own")
+@pytest.mark.parametrize("is_strict", [False, True])
+@pytest.mark.parametrize("name", ALONG_TIME)
+def test_work_along_time_stays_fast_though_the_batch_size_divides_the_length(name, is_strict):
+    """`take` cannot be followed."""
+    model = wired(lambda m, x: (hidden := m.a(x)) + ALONG_TIME[name](hidden) / 96 + torch.ones(2).take((x > 0).long()))
+    batch = (torch.randn(4, 96, WIDTH),)
+    clipper = StrictClipper(model, squared_output, 1.0, 32) if is_strict else Clipper(model, squared_output, 1.0)
+    expected = tables(model, squared_output, batch).norm(dim=1)
+    torch.testing.assert_close(clipper(batch).norms.double(), expected, rtol=1e-4, atol=0)
 
 
 def bags(m, x):

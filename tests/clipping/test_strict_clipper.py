@@ -71,7 +71,7 @@ DOUBTFUL = {
     "selection": (lambda m, h: h + 0 * len(h[h > 1e6]), "selects or reorders"),
     "threshold": (lambda m, h: torch.where((h > 1e6).any(), h / 2, h), "any combines"),
     "first row": (lambda m, h: h + (h[0] - 1e6).relu(), "combines"),
-    "neighbour": (lambda m, h: h + (h.cumsum(0) - 1e6).relu(), "how cumsum rounds"),
+    "neighbour": (lambda m, h: h + (h.movedim(0, -1).cumsum(-1).movedim(-1, 0) - 1e6).relu(), "how cumsum rounds"),
     "place": (by_place, "how mul rounds"),
     "state": (remember, "keeps state|mix in"),
     "gate": (lambda m, h: h + m.gate * h.mean(0), "mix in|mean combines"),

@@ -34,7 +34,8 @@ def _note_index(recorder: Recorder, moved: Sequence[Any], x: Tensor, axis: int, 
     """Notes whether `index` takes any row from its place along what may be the batch axis."""
     if recorder.owners or axis >= x.dim():
         return
-    index = index.start if isinstance(index, slice) else index
+    if isinstance(index, slice):
+        index = None if index.start is None else int(index.start)
     is_number = isinstance(index, int | np.integer) or (isinstance(index, Tensor) and not index.dim())
     if is_number and x.shape[axis] == recorder.size and _any_activation(recorder, moved):
         recorder.singled_out.append(int(index))
@@ -156,19 +157,15 @@ def taken_apart(recorder: Recorder, func: Callable, *args: Any, **named: Any) ->
     return pieces
 
 
-@rule(*_functions("cumsum"))
+@rule(*_functions("cumsum"), without_grad=True)
 def running_count(recorder: Recorder, func: Callable, input: Tensor, dim: Any = None, **named: Any) -> Any:
     """One along the batch's rows may be an expert's capacity, which shows only when full. Following the rows tells.
 
     A list with one number for each example is let pass: it gives the offsets of their bags.
     """
-    size, is_first = recorder.size, input.dim() > 0 and named.get("axis", dim) in (0, -input.dim())
-    if (
-        not (recorder.owners or input.requires_grad)
-        and is_first
-        and 1 < size < input.numel()
-        and len(input) % size == 0
-    ):
+    if recorder.owners or not input.dim() or named.get("axis", dim) not in (0, -input.dim()):
+        return NotImplemented
+    if recorder.guesses.follows_size(f"cumsum {input.dim()}", len(input)) and input.numel() > recorder.size:
         recorder.reorderings.append((torch.empty(0), torch.tensor(True)))
     return NotImplemented
 
