@@ -77,9 +77,9 @@ class Call:
         return self.sorts or self.name in ("nonzero", "argwhere") or (self.name == "where" and alone)
 
     @property
-    def goes_by_a_total(self) -> bool:
-        """Whether `of` lets a number pass that is no entry of a list, and so may be a count over the batch."""
-        return any(x._base is None and self.of(x) is not self.label_of(x) for x in self.tensors if x.numel() == 1)
+    def numbers(self) -> list[Tensor]:
+        """The mixed tensors that `of` lets pass."""
+        return [x for x in self.tensors if x.numel() == 1 and self.of(x) is not self.label_of(x)]
 
     def of(self, x: Any) -> Label:
         """An expert's number, from the list of those that the batch uses, serves as a number in Python would."""

@@ -22,9 +22,12 @@ class Places:
         self.may_matter = False
         self._routed = False  # whether the data have picked or sorted any rows
         self._ranks = WeakIdKeyDictionary()  # the order of a sorted list, and the integers that come from it
+        self._lists: set[Tensor] = set()  # such as of the experts in use; their entries are no totals
 
     def watch(self, call: Call, labels: list[Label]) -> None:
-        self.may_matter = self.may_matter or call.goes_by_a_total
+        if call.lists_rows or call.name in ("unique", "unique_consecutive"):
+            self._lists.add(_base_of(call.outputs[-1 if call.sorts else 0]))
+        self.may_matter = self.may_matter or any(_base_of(x) not in self._lists for x in call.numbers)
         if self.may_matter or not any(isinstance(label, Rows) for label in labels):
             return
         indexed = call.picks and any(map(call.of, call.tensors[1:]))
@@ -54,6 +57,10 @@ class Places:
         for out in call.outputs:
             self._ranks[out] = True
         return not all(map(_is_integer, call.outputs))
+
+
+def _base_of(x: Tensor) -> Tensor:
+    return x if x._base is None else x._base
 
 
 def _is_integer(x: Tensor) -> bool:

@@ -164,6 +164,8 @@ MIXING = {
     "a capacity after a constant count": lambda m, x: dense_capacity(m, x + torch.ones(15, 2).cumsum(0)[0, 0]),
     "a table read at a count": lambda m, x: by_masks(m, x) + torch.eye(WIDTH)[(x > 50).sum()],
     "a weight read at a count": lambda m, x: by_masks(m, x) + m.shifts[(x > 50).sum()],
+    "read at the last of a running count": lambda m, x: by_masks(m, x) + m.shifts[(x > 50).flatten().cumsum(0)[-1]],
+    "read at a view of a count": lambda m, x: by_masks(m, x) + m.shifts[(x > 50).sum()[None].squeeze()],
     "overflow to another expert": overflow_to_another,
     "overflow left as it is": overflow_left_as_it_is,
     "ranks by sorting twice": ranked(torch.argsort),
