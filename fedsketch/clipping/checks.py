@@ -165,10 +165,14 @@ def _mixing_place(model: nn.Module, run: Callable[[Batch], Tensor], batch: Batch
 
 @_failure_is_a_doubt()
 def require_separate_examples(
-    record: Callable[[Batch, bool], tuple[Recorder, Tensor]], batch: Batch, device: torch.device
+    record: Callable[[Batch, bool], tuple[Recorder, Tensor]],
+    batch: Batch,
+    device: torch.device,
+    every_pair: bool = False,
 ) -> tuple[tuple, set[int]]:
     """Row i of every tapped layer must belong to example i, forwards and backwards.
 
+    With `every_pair` it takes more backward passes, and finds even two examples that only swap their rows.
     Returns the pass's trace, and the sites that had no gradient, of which nothing has been shown.
     """
     size = size_of(batch)
@@ -176,8 +180,10 @@ def require_separate_examples(
         recorder, losses = record(mapped(batch, torch.clone), True)
     # Backwards: the loss of some examples sends exactly no gradient to the rows of the others.
     unproven = set(range(len(recorder.trace)))
-    some = torch.randperm(size, generator=torch.Generator()).to(losses.device) < size // 2
-    for again, silent in ((True, some), (False, ~some)):
+    ranks = torch.randperm(size, generator=torch.Generator()).to(losses.device)
+    halves = [ranks & 2**bit > 0 for bit in range((size - 1).bit_length())] if every_pair else [ranks < size // 2]
+    halves += [~half for half in halves]
+    for silent in halves:
 
         def expect_zeros(site: Site, gradient: Tensor, _: Sequence[Tensor], silent: Tensor = silent) -> None:
             active = (gradient.abs() > 0).reshape(size, -1).any(1)
@@ -186,7 +192,7 @@ def require_separate_examples(
             if active.any():
                 unproven.discard(site.number)
 
-        recorder.backward(losses, (~silent).to(losses.dtype), expect_zeros, again)
+        recorder.backward(losses, (~silent).to(losses.dtype), expect_zeros, silent is not halves[-1])
     # Forwards: with the same shapes and random draws, replacing the other examples changes nothing.
     seen = [*(recorder.inputs or []), ("the loss", losses.detach())]
     for kept in (0, -1):

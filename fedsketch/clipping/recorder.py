@@ -106,6 +106,7 @@ class Recorder(TorchFunctionMode):
         self.row_counts: list[int] = []  # at the sites that have several rows for each example
         self.singled_out: list[int] = []  # the rows of what may be the batch that are taken by their number
         self.pieces: dict[int, tuple[weakref.ref, int]] = {}  # by id: such rows, taken apart, and their numbers
+        self.unequal: list[torch.Size] = []  # the shapes of such pieces, where they differ
         self.inputs: list[tuple[str, Tensor]] | None = None  # filled only for that check
         self.reorderings: list[tuple[Tensor, Tensor]] = []  # an index, and whether it moves any example
         self.packings: list[tuple[Tensor, Tensor]] = []  # the sorting and unsorting of each packed sequence
@@ -153,10 +154,13 @@ class Recorder(TorchFunctionMode):
                 self.singled_out.append(piece[1])
 
     def order_taken(self) -> Hashable:
-        """In which rows were singled out. Loops over the whole batch give the same answer at any size."""
-        rows = [row for row, _ in itertools.groupby(self.singled_out)]
-        loops = len(rows) // self.size
-        return loops if rows == [*range(self.size)] * loops else tuple(self.singled_out)
+        """In which rows were singled out, and the shapes of unequal pieces.
+
+        Loops that treat the whole batch alike give their number, which is the same at any size.
+        """
+        runs = [(row, len(list(run))) for row, run in itertools.groupby(self.singled_out)]
+        even = [(row, times) for _, times in runs[:: self.size] for row in range(self.size)]
+        return len(runs) // self.size if runs == even and not self.unequal else (*runs, *self.unequal)
 
     def _look_for_checkpoint(self) -> None:
         hook = saving_hook()

@@ -179,7 +179,8 @@ class Runner(Passes):
             return recorded_pass(recorder, losses)
         if recorder.owners:
             return self._followed_pass(batch, sketch, recorder, losses, autocast)
-        layout = self._rows_in_proportion(batch, recorder), recorder.order_taken()
+        order = recorder.order_taken()
+        layout = self._rows_in_proportion(batch, recorder), order
 
         def watch(site: Site, gradient: Tensor) -> None:
             if site.number in self._unproven.get(trace, ()) and gradient.any():
@@ -189,7 +190,10 @@ class Runner(Passes):
             if awake or trace not in self._unproven or layout not in self._layouts:
                 with autocast:
                     checked, unproven = checks.require_separate_examples(
-                        lambda b, keep: self.record(b, sketch, keep), batch, self.device
+                        lambda b, keep: self.record(b, sketch, keep),
+                        batch,
+                        self.device,
+                        every_pair=isinstance(order, tuple),
                     )
                 self._unproven[checked] = unproven & self._unproven.get(checked, unproven)
                 self._layouts.add(layout)

@@ -1,6 +1,7 @@
 """Models that move their examples' rows about, by shape or by the data. Those that also mix them must not be fast."""
 
 import contextlib
+import itertools
 import operator
 
 import pytest
@@ -226,6 +227,30 @@ def test_unequal_bags_are_told_apart_though_the_first_batch_had_no_padding(lengt
     torch.testing.assert_close(norms, tables(model, squared_output, (padded,)).norm(dim=1).float())
 
 
+def repeated(m, x):
+    counts, hidden = x[:, 0, 0].long().tolist(), m.a(x)
+    rows = m.experts[0](torch.stack([hidden[i] for i, count in enumerate(counts) for _ in range(count)]))
+    ends = itertools.accumulate(counts, initial=0)
+    return torch.stack([rows[start:end].sum(0) for start, end in itertools.pairwise(ends)])
+
+
+def cut_short(m, x):
+    counts = x[:, 0, 0].long().tolist()
+    rows = m.a(torch.cat([bag[:count] for bag, count in zip(x, counts, strict=True)])).tanh()
+    return torch.stack([bag.sum(0) for bag in rows.split(counts)])
+
+
+@pytest.mark.filterwarnings("ignore:.*pass of its own")
+@pytest.mark.parametrize("counts", [(3, 1, 2, 2), (2, 3, 1, 2), (2, 2, 1, 3), (1, 3, 3, 1)])
+@pytest.mark.parametrize("forward", [repeated, cut_short])
+def test_unequal_shares_are_told_apart_though_their_total_is_as_before(forward, counts):
+    model, (equal, unequal) = wired(forward), torch.randn(2, 4, 5, WIDTH)
+    equal[:, 0, 0], unequal[:, 0, 0] = 2, torch.tensor(counts)
+    clipper = Clipper(model, squared_output, 1.0)
+    norms = [clipper((x,)).norms for x in (equal, unequal)][1]
+    torch.testing.assert_close(norms, tables(model, squared_output, (unequal,)).norm(dim=1).float())
+
+
 IN_PYTHON = {
     "numbers": lambda x, order: torch.stack([x[i] for i in order.tolist()]),
     "tensors": lambda x, order: torch.stack([x[i] for i in order]),
@@ -248,6 +273,21 @@ def test_examples_sorted_in_python_are_followed_though_the_first_batch_was_in_or
     clipper = Clipper(model, squared_output, 1.0)
     norms = [clipper((x,)).norms for x in (shuffled[shuffled[:, 0, 0].argsort()], shuffled)][1]
     torch.testing.assert_close(norms, tables(model, squared_output, (shuffled,)).norm(dim=1).float())
+
+
+@pytest.mark.filterwarnings("error:.*pass of its own")
+@pytest.mark.parametrize("pair", list(itertools.combinations(range(1, 5), 2)), ids=str)
+def test_any_two_examples_that_python_swaps_are_followed(pair):
+    def forward(m, x):
+        order, reorder = x[:, 0, 0].argsort(), IN_PYTHON["numbers"]
+        return reorder(m.experts[0](reorder(m.a(x), order)), order.argsort())
+
+    model, x = wired(forward), torch.randn(6, 5, WIDTH)
+    x[:, 0, 0] = torch.arange(6)
+    clipper = Clipper(model, squared_output, 1.0)
+    clipper((x,))
+    x[list(pair)] = x[list(pair[::-1])]
+    torch.testing.assert_close(clipper((x,)).norms, tables(model, squared_output, (x,)).norm(dim=1).float())
 
 
 def test_positions_that_are_changed_after_their_use_keep_their_gradient():

@@ -154,6 +154,8 @@ def taken_apart(recorder: Recorder, func: Callable, *args: Any, **named: Any) ->
     pieces = func(*args, **named)
     if len(pieces) == recorder.size:
         recorder.pieces |= {id(x): (weakref.ref(x), number) for number, x in enumerate(pieces)}
+        shapes = [x.shape for x in pieces]
+        recorder.unequal += shapes if len(set(shapes)) > 1 else []
     return pieces
 
 
