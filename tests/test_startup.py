@@ -22,7 +22,7 @@ def test_a_first_round_needs_no_slow_library_that_it_can_do_without(tmp_path):
     code, collects, frozen, has_accountant, modules = json.loads(done.stdout)
     assert code == 0 and collects and frozen and "Stopped after round 1" in done.stderr
     slow = {"sympy", "torch._dynamo", "sklearn", "jinja2", "pyarrow", "flwr", "transformers"}
-    assert not set(modules) & (slow | ({"dp_accounting", "scipy.stats"} if has_accountant else set()))
+    assert not set(modules) & (slow | ({"dp_accounting", "scipy.special"} if has_accountant else set()))
 
 
 def test_a_program_that_calls_the_command_keeps_its_collector_as_it_is(tmp_path):

@@ -4,11 +4,11 @@ A digest of private data is private, and so is whether it changed: neither may a
 """
 
 import contextlib
-import hashlib
 import logging
 from collections.abc import Mapping
 
 import torch
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from fedsketch.clipping.batches import Batch
 from fedsketch.federation.notes import Notes
@@ -18,12 +18,14 @@ _VARIES = "varies"  # noted for data that differs at every read, as with random 
 
 
 def _digest(batch: Batch) -> str:
-    digest = hashlib.sha256()
+    """GMAC under a fixed key, which is several times as fast as SHA-256. It tells of accidents, and not of forgery."""
+    digest = Cipher(algorithms.AES(bytes(16)), modes.GCM(bytes(12))).encryptor()
     for x in [batch[name] for name in sorted(batch)] if isinstance(batch, Mapping) else batch:
-        digest.update(f"{x.dtype}{tuple(x.shape)}".encode())
+        digest.authenticate_additional_data(f"{x.dtype}{tuple(x.shape)}".encode())
         if x.numel():
-            digest.update(x.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
-    return digest.hexdigest()[:32]
+            digest.authenticate_additional_data(x.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    digest.finalize()
+    return digest.tag.hex()
 
 
 class DataDigests:

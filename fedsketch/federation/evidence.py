@@ -8,7 +8,6 @@ import math
 from dataclasses import dataclass
 
 import torch
-from scipy import special
 from torch import Tensor
 
 from fedsketch.federation.replica import Replica
@@ -69,10 +68,11 @@ class Evidence:
         tally.cells += len(table)
         tally.energy += float(table @ table)
         spread = _CORRELATION if self._plan.bands > 1 else 1
-        chance = special.chdtrc(tally.cells / spread, tally.energy / spread)
+        halves = torch.tensor([tally.cells, tally.energy], dtype=torch.float64) / (2 * spread)
+        chance = float(torch.special.gammaincc(*halves))  # the chi-squared distribution's tail
         direction = self._direction.double()
         if 0 < (length := float(direction.norm())) < math.inf:  # a longer way is a better guide, and weighs more
             tally.agreement += math.sqrt(tally.rounds) * float(table @ direction) / length
             tally.agreement_variance += tally.rounds
             chance = min(chance, math.erfc(abs(tally.agreement) / math.sqrt(2 * tally.agreement_variance)))
-        tally.chance, tally.found = float(chance), bool(chance < _LEVEL)
+        tally.chance, tally.found = chance, chance < _LEVEL

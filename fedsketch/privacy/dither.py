@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from fedsketch.kernels.reference import wide
-from fedsketch.privacy.cosines import dct, idct
 from fedsketch.privacy.randomness import keystream
 
 _SIGNS = 1.0 - 2.0 * np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")  # of each byte
@@ -60,6 +59,7 @@ class Dither:
         return steps
 
     def rotated(self, tables: np.ndarray, keys: Sequence[bytes]) -> np.ndarray:
+        """In place, as is `rotated_back`."""
         return tables
 
     def rotated_back(self, tables: np.ndarray, keys: Sequence[bytes]) -> np.ndarray:
@@ -67,7 +67,7 @@ class Dither:
 
 
 class RotatedDither(Dither):
-    """The same after a random rotation: signs, and then the orthonormal cosine transform.
+    """The same after a random rotation: signs, and then an orthonormal transform (kernels/butterflies.py).
 
     Where a client's examples are alike, a few cells hold much of its table, and the grid's range would cut them off.
     A rotation spreads them over all the cells. It changes no distance and does not depend on the table, so for each
@@ -75,14 +75,21 @@ class RotatedDither(Dither):
     """
 
     def rotated(self, tables: np.ndarray, keys: Sequence[bytes]) -> np.ndarray:
-        return dct(_signed(tables, keys))
+        return _spread(_signed(tables, keys), back=False)
 
     def rotated_back(self, tables: np.ndarray, keys: Sequence[bytes]) -> np.ndarray:
-        return _signed(idct(tables), keys)
+        return _signed(_spread(tables, back=True), keys)
+
+
+def _spread(tables: np.ndarray, back: bool) -> np.ndarray:
+    from fedsketch.kernels import butterflies  # Numba, which other uploads do not need
+
+    for row in tables:
+        butterflies.spread(row, back)
+    return tables
 
 
 def _signed(tables: np.ndarray, keys: Sequence[bytes]) -> np.ndarray:
-    """In place."""
     for row, key in zip(tables, keys, strict=True):
         words = keystream(hashlib.sha256(b"signs" + key).digest(), -(-len(row) // 64))
         row *= _SIGNS.take(words.view(np.uint8), axis=0).ravel()[: len(row)]

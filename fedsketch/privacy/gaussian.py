@@ -8,14 +8,14 @@ import functools
 from typing import Any
 
 import numpy as np
-import scipy
-from scipy.special import log_ndtr, ndtr
+import scipy  # its parts load at their first use
 
 _ROUNDING = 1e-11  # of the larger of delta's two terms, which nearly cancel; they err by up to 1e-13
 
 
 def gaussian_delta(mu: Any, epsilon: float) -> Any:
     """Delta at `epsilon`, rounded up, for a positive `mu` or an array of them."""
+    ndtr, log_ndtr = scipy.special.ndtr, scipy.special.log_ndtr
     return (1 + _ROUNDING) * ndtr(mu / 2 - epsilon / mu) - np.exp(epsilon + log_ndtr(-mu / 2 - epsilon / mu))
 
 

@@ -38,8 +38,8 @@ def load(request: Request) -> Task:
 
     def examples(pixels: np.ndarray, classes: np.ndarray) -> Callable[[np.ndarray], tuple[Tensor, Tensor]]:
         features = scatter.Features(pixels, source.SHA256.values()) if model == "scatter" else None
-        return lambda index: (
-            features[index] if features else source.scale(torch.tensor(pixels[index], dtype=torch.float32)),
+        return lambda index: (  # NumPy asks the system for large pages, which are filled sooner
+            features[index] if features else source.scale(torch.from_numpy(pixels[index].astype(np.float32))),
             torch.tensor(classes[index], dtype=torch.int64),
         )
 

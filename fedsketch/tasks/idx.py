@@ -42,7 +42,7 @@ def _read(folder: Path, name: str, item: tuple[int, ...]) -> np.ndarray:
     if not path.is_file():
         raise FedsketchError(f"the data folder {folder} holds neither {packed.name} nor {name}")
     try:
-        data = path.read_bytes() if path is plain else gzip.decompress(path.read_bytes())
+        data = np.fromfile(path, np.uint8).data if path is plain else gzip.decompress(path.read_bytes())
         magic, count, *sides = struct.unpack_from(f">{2 + len(item)}I", data)
     except (OSError, EOFError, zlib.error, struct.error) as error:
         raise FedsketchError(f"cannot read {path}: {error}") from None

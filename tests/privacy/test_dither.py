@@ -6,11 +6,11 @@ import math
 import numpy as np
 import pytest
 import torch
-from scipy import fft, stats
+from scipy import linalg, stats
 
 from fedsketch import FedsketchError
 from fedsketch.federation import wire
-from fedsketch.privacy import cosines
+from fedsketch.kernels import butterflies
 from fedsketch.privacy.dither import Dither, RotatedDither
 from fedsketch.privacy.mechanisms.central import Dithered
 from fedsketch.privacy.randomness import keystream
@@ -71,18 +71,40 @@ def test_a_rotated_table_is_clamped_without_widening_a_distance_and_its_error_is
     assert unrotated.abs().max() > 0.6
 
 
-@pytest.mark.parametrize("size", [1, 1024, 1031, 2 * 1031, 4 * 1031, 3 * 1031, 11442, 2 * 100_003])
-def test_the_cosine_transform_and_its_inverse_are_scipys(size):
-    x = np.random.default_rng(size).standard_normal((2, size))
-    np.testing.assert_allclose(cosines.dct(x), fft.dct(x, norm="ortho"), atol=1e-12, rtol=0)
-    np.testing.assert_allclose(cosines.idct(x), fft.idct(x, norm="ortho"), atol=1e-12, rtol=0)
+def in_stages(cells):
+    """As docs/formats.md has it."""
+    half = len(cells) // 2
+    for _ in range(int(math.log2(len(cells)))):
+        pairs = [(cells[i] + sign * cells[i + half]) / math.sqrt(2) for i in range(half) for sign in (1, -1)]
+        cells = [*cells[2 * half :], *pairs]
+    return np.array(cells)
+
+
+def matrix_of_butterflies(size, back=False):
+    columns = np.eye(size)
+    for column in columns:
+        butterflies.spread(column, back)
+    return columns.T
+
+
+@pytest.mark.parametrize("size", [*range(1, 20), 255, 256, 257, 601, 1022])
+def test_the_butterflies_are_orthonormal_and_leave_no_cell_large(size):
+    matrix = matrix_of_butterflies(size)
+    np.testing.assert_allclose(matrix, in_stages(np.eye(size)), atol=1e-14, rtol=0)
+    np.testing.assert_allclose(matrix @ matrix.T, np.eye(size), atol=1e-14, rtol=0)
+    np.testing.assert_allclose(matrix_of_butterflies(size, back=True), matrix.T, atol=1e-14, rtol=0)
+    assert np.abs(matrix).max() <= 2 / math.sqrt(size)
+
+
+def test_for_a_power_of_two_the_butterflies_are_hadamards_matrix():
+    np.testing.assert_allclose(matrix_of_butterflies(64), linalg.hadamard(64) / 8, atol=1e-14, rtol=0)
 
 
 def test_a_rotated_upload_is_that_of_the_wire_format():
     key, dither = bytes(range(32)), RotatedDither(0.1, 4)
     table = 0.2 * np.random.default_rng(0).standard_normal(2 * 1031)
     bits = np.unpackbits(keystream(hashlib.sha256(b"signs" + key).digest(), 33).view(np.uint8), bitorder="little")
-    steps = fft.dct(np.where(bits[: len(table)], -table, table), norm="ortho") / 0.1 + 7.5
+    steps = in_stages(np.where(bits[: len(table)], -table, table)) / 0.1 + 7.5
     levels = np.floor(steps.clip(0, 15) + keystream(key, 1031).view("<u4") / 2**32)
     assert dither.encode(torch.from_numpy(table), key).tolist() == levels.tolist()
 

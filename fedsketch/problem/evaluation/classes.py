@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import scipy  # its parts load at their first use
 import torch
-from scipy.special import expit
 from torch import Tensor, nn
 
 from fedsketch.clipping.batches import Batch
@@ -54,7 +54,7 @@ class TwoClasses(Evaluation):
 
     def _metrics(self, model: nn.Module, tallies: list[Tally]) -> Metrics:
         (tally,) = tallies
-        odds, risks = tally.points, expit(tally.points)
+        odds, risks = tally.points, scipy.special.expit(tally.points)
         return {
             "auroc": Metric(figures.auroc(tally), 0, 1),
             "auprc": Metric(figures.auprc(tally), 0, 1),
@@ -67,7 +67,10 @@ class TwoClasses(Evaluation):
 
     def _curves(self, model: nn.Module, tallies: list[Tally], noise: float) -> Curves:
         (tally,) = tallies
-        return {"roc": figures.roc_curve(tally), "calibration": figures.group_means(tally, expit(tally.points), noise)}
+        return {
+            "roc": figures.roc_curve(tally),
+            "calibration": figures.group_means(tally, scipy.special.expit(tally.points), noise),
+        }
 
     def _amend(self, found: Figures, tallies: list[Tally]) -> Figures:
         return _with_ties(found, figures.tied_share(tallies[0]))
@@ -109,12 +112,12 @@ class ManyClasses(Evaluation):
             # The classes are drawn independently, though a row that is ranked badly for one is so for another too.
             **{name: Metric(x[0] + 2**0.5 * (x - x[0]), 0, 1) for name, x in macro.items()},
             "loss": Metric(loss.mean(loss.points), 0),
-            "mean_confidence": Metric(top.mean(expit(top.points)), 0, 1),
-            "calibration_error": Metric(figures.calibration_gaps(top, expit(top.points)), 0, 1),
+            "mean_confidence": Metric(top.mean(scipy.special.expit(top.points)), 0, 1),
+            "calibration_error": Metric(figures.calibration_gaps(top, scipy.special.expit(top.points)), 0, 1),
         }
 
     def _curves(self, model: nn.Module, tallies: list[Tally], noise: float) -> Curves:
-        return {"confidence": figures.group_means(tallies[0], expit(tallies[0].points), 2 * noise)}
+        return {"confidence": figures.group_means(tallies[0], scipy.special.expit(tallies[0].points), 2 * noise)}
 
     def _amend(self, found: Figures, tallies: list[Tally]) -> Figures:
         if self._ranked:

@@ -5,7 +5,7 @@ import string
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from scipy.special import bdtrc
+import scipy  # its parts load at their first use
 
 from fedsketch.tasks.tables import raw
 from fedsketch.tasks.tables.additive import grid
@@ -56,7 +56,7 @@ def names_of(codes: Sequence[int], declared: bool, public: Iterable[str] = ()) -
     for guesses in (*([_by_code(texts)] if texts else []), *_usual(declared)):
         left = [code for code in codes if code not in named]
         matches = {code: guesses[code] for code in left if code in guesses}
-        if matches and bdtrc(len(matches) - 1, len(left), len(guesses) / grid.CODES) < _CHANCE:
+        if matches and scipy.special.bdtrc(len(matches) - 1, len(left), len(guesses) / grid.CODES) < _CHANCE:
             named |= matches
     return [
         " or ".join(f"\u201c{text}\u201d" for text in named[code]) if code in named else f"unnamed #{rank}"
