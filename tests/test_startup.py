@@ -1,11 +1,14 @@
 """What the command loads before its first round. How long that takes is for experiments/start_up.py."""
 
 import gc
+import importlib
 import json
 import subprocess
 import sys
 
-from fedsketch import cli
+import pytest
+
+from fedsketch import cli, startup
 
 PROGRAM = """
 import gc, json, sys
@@ -29,3 +32,15 @@ def test_a_program_that_calls_the_command_keeps_its_collector_as_it_is(tmp_path)
     before = gc.get_freeze_count()
     assert cli.main(["ledger", str(tmp_path / "ledger"), "--epsilon", "1"]) == 0
     assert gc.isenabled() and gc.get_freeze_count() <= before
+
+
+def test_modules_are_imported_during_a_wait_and_a_broken_one_is_left_to_its_user(tmp_path, monkeypatch):
+    (tmp_path / "ahead_whole.py").write_text("VALUE = 1")
+    (tmp_path / "ahead_broken.py").write_text("raise OSError('no library')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(startup, "_needed_later", ["ahead_broken", "ahead_whole"])
+    with startup.waiting():
+        pass
+    assert sys.modules.pop("ahead_whole").VALUE == 1
+    with pytest.raises(OSError, match="no library"):
+        importlib.import_module("ahead_broken")

@@ -15,7 +15,6 @@ def main(settings: Settings) -> None:
         pld.start_accountant()
     with startup.importing():
         engine = importlib.import_module(f"fedsketch.engines.{name}")
-        if name == "local":  # every run needs these, and here they load sooner
-            importlib.import_module("fedsketch.reports.report")
-            importlib.import_module("fedsketch.kernels.cpu")
+    if name == "local":
+        startup.will_need("fedsketch.reports.report", "fedsketch.kernels.cpu")
     engine.run(settings)

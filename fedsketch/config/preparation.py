@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from fedsketch import startup
 from fedsketch.config import planning
 from fedsketch.config.aiming import with_aiming
 from fedsketch.config.builder import build
@@ -107,7 +108,8 @@ def prepare(settings: Settings, engine: str, task: Task | None = None, objects: 
         named = with_aiming(named, task)
         chosen = choose(named, objects)
         settings = resolve(named, chosen, task)
-        plan = planning.make_plan(settings, task)
+        with startup.waiting():  # for the accountant
+            plan = planning.make_plan(settings, task)
         settings = with_learning_rate(settings, chosen, task, plan)
     server = Server(build(settings, plan, chosen), task, device)
     outline = outline_of(settings, engine)

@@ -17,7 +17,7 @@ from fedsketch.federation.server import Server
 from fedsketch.privacy.stages import Stage
 from fedsketch.problem.scoring import mean_scores
 from fedsketch.problem.task import Task
-from fedsketch.reports import compressibility, description, folder, history, results, summary
+from fedsketch.reports import compressibility, folder, history, summary
 from fedsketch.reports.charts import Charts
 from fedsketch.reports.outline import Outline
 from fedsketch.reports.statement import rounded_up
@@ -131,6 +131,8 @@ class Report:
 
     def finish(self, kernels: set[str]) -> None:
         """Stores the results, and prints the result and the privacy statement."""
+        from fedsketch.reports import description, results  # the page's code, which no round waits for
+
         metrics = self.evaluate()
         totals, replica = self.totals() | {"kernels": kernels}, self._server.replica
         stored = results.store(self._out, replica, self._task, self._outline, metrics, totals)

@@ -26,6 +26,11 @@ def score(model: nn.Module, batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
     return {"accuracy": logits.argmax(1) == labels, "loss": F.cross_entropy(logits, labels, reduction="none")}
 
 
+def _as_floats(pixels: np.ndarray) -> Tensor:
+    """NumPy asks the system for large pages, which come sooner, and torch fills them on all its threads."""
+    return torch.from_numpy(np.empty(pixels.shape, np.float32)).copy_(torch.from_numpy(pixels))
+
+
 def load(request: Request) -> Task:
     settings = request.settings
     source, builders = DATA_SETS[settings.task], models.BUILDERS[settings.task]
@@ -38,8 +43,8 @@ def load(request: Request) -> Task:
 
     def examples(pixels: np.ndarray, classes: np.ndarray) -> Callable[[np.ndarray], tuple[Tensor, Tensor]]:
         features = scatter.Features(pixels, source.SHA256.values()) if model == "scatter" else None
-        return lambda index: (  # NumPy asks the system for large pages, which are filled sooner
-            features[index] if features else source.scale(torch.from_numpy(pixels[index].astype(np.float32))),
+        return lambda index: (
+            features[index] if features else source.scale(_as_floats(pixels[index])),
             torch.tensor(classes[index], dtype=torch.int64),
         )
 

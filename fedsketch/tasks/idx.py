@@ -42,9 +42,9 @@ def _read(folder: Path, name: str, item: tuple[int, ...]) -> np.ndarray:
     if not path.is_file():
         raise FedsketchError(f"the data folder {folder} holds neither {packed.name} nor {name}")
     try:
-        data = np.fromfile(path, np.uint8).data if path is plain else gzip.decompress(path.read_bytes())
+        data = np.memmap(path, mode="r").data if path is plain else gzip.decompress(path.read_bytes())
         magic, count, *sides = struct.unpack_from(f">{2 + len(item)}I", data)
-    except (OSError, EOFError, zlib.error, struct.error) as error:
+    except (OSError, EOFError, ValueError, zlib.error, struct.error) as error:
         raise FedsketchError(f"cannot read {path}: {error}") from None
     values = np.frombuffer(data, np.uint8, offset=4 * (2 + len(item)))
     if (magic, tuple(sides), len(values)) != (0x801 + len(item), item, count * math.prod(item)):
