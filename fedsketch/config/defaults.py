@@ -28,8 +28,7 @@ _LARGE_COHORT, _LIGHT_FOLD = 100, 5  # clients, and times fewer cells, at which 
 # TCP sends a message of this size without waiting for an answer, so a smaller one saves no time and costs accuracy.
 _SMALL_MESSAGE = 4096
 _SMALLEST_COHORT, _COHORT_SHARE = 100, 0.05
-# How far steps of one size would carry a weight at random, if the method sets that size or the optimizer does.
-_SIGN_WALK, _ADAPTIVE_WALK = 0.1, 0.1
+_SIGN_WALK = 0.1  # how far steps of one size would carry a weight at random, if the method sets that size
 
 
 def _refuse_idle_settings(settings: Settings, chosen: Chosen) -> None:
@@ -223,7 +222,7 @@ def _learning_rate(settings: Settings, chosen: Chosen, task: Task, plan: Plan) -
     averages = isinstance(method, FedAvg) and settings.unit == "client"  # there, every method averages local steps
     clipped_factor, unclipped_factor = (1.0, 1.0) if averages else method.lr_factors
     if chosen.optimizer.normalises:
-        lr = _ADAPTIVE_WALK * (1 - (settings.momentum or 0)) ** 0.5 / math.sqrt(plan.rounds)
+        lr = preset.adaptive_walk * (1 - (settings.momentum or 0)) ** 0.5 / math.sqrt(plan.rounds)
     elif method.normalises:
         adds_up = type(method).direction is Method.direction  # momentum then comes after the step has its size
         lr = _SIGN_WALK * (1 - adds_up * (settings.momentum or 0)) / math.sqrt(plan.rounds)

@@ -29,6 +29,7 @@ class Preset:
     clip_norm: float = 0.1  # so small that it clips nearly every gradient
     drift_power: float = 1  # the step falls with this power of the drift
     most_gain: float = 1.5  # the most by which less drift raises the step
+    adaptive_walk: float = 0.1  # how far steps of one size, as Adam's are, would carry a weight at random
     model_bytes: float = math.inf  # as float32; infinite where the size decides no default
 
     def step_at(self, drift: float) -> float:
@@ -44,16 +45,27 @@ _TUNED = {
     ("fashion-mnist", "scatter"): Preset(293, 8192, 10.0, step=1.6, drift=0.0071),
     ("shakespeare", "cnn"): Preset(100, 512, None, step=1.0, drift=0.016, client_rounds=40),
 }
-_PRETRAINED = Preset(24, 32, 100.0, step=0.26, drift=0.0563, client_rounds=24, momentum=0, evaluations=1)
-_ADAPTED = replace(_PRETRAINED, step=1.04)  # adapters bear a larger step than the weights do
+_PRETRAINED = Preset(
+    24, 32, 100.0, step=0.26, drift=0.0563, client_rounds=24, momentum=0, evaluations=1, adaptive_walk=0.005
+)
+_ADAPTED = replace(_PRETRAINED, step=1.04, adaptive_walk=0.1)  # adapters bear a larger step than the weights do
 _PRETRAINED_CLASSIFIER = Preset(
-    100, None, None, step=0.17, drift=0.06, most_gain=4, momentum=0, evaluations=5, unsketched="head.*"
+    100,
+    None,
+    None,
+    step=0.17,
+    drift=0.06,
+    most_gain=4,
+    momentum=0,
+    evaluations=5,
+    unsketched="head.*",
+    adaptive_walk=0.005,
 )
 # The head's gain is as much lower as this step is larger, so it moves as fast.
-_ADAPTED_CLASSIFIER = replace(_PRETRAINED_CLASSIFIER, step=0.68, unclipped_lr=0.12)
+_ADAPTED_CLASSIFIER = replace(_PRETRAINED_CLASSIFIER, step=0.68, unclipped_lr=0.12, adaptive_walk=0.1)
 _GENERIC = Preset(200, None, None, step=0.3, drift=0.06)
 _ON_FEATURES = Preset(200, None, None, step=0.25, drift=0.1, drift_power=0.75, most_gain=4)
-_OF_THE_TASK = ("rounds", "batch_size", "client_rounds", "momentum", "evaluations", "packed_from")
+_OF_THE_TASK = ("rounds", "batch_size", "client_rounds", "momentum", "evaluations", "packed_from", "adaptive_walk")
 _MOST_FEATURES = 256  # more inputs are likely to be pixels or an embedding
 # The norm of the loss's gradient in the outputs, for an example that the model gets wrong.
 _WRONG_CLASS, _WRONG_NUMBER = 1.5, 2.5

@@ -149,6 +149,15 @@ def test_a_language_models_adapters_take_four_times_the_step():
     assert resolved(task, "text", lora_rank=8).lr == pytest.approx(4 * resolved(task, "text").lr, rel=0.01)
 
 
+def test_adam_moves_pretrained_weights_far_less_than_adapters_or_new_ones():
+    new = task_of(nn.Linear(8, 1000))
+    pretrained = dataclasses.replace(new, recipe=Recipe(name="text"), model="some/model")
+    adam = {"optimizer": "adam", "method": "none", "rounds": 25, "momentum": 0}
+    assert resolved(pretrained, "text", **adam).lr == pytest.approx(0.001)
+    assert resolved(pretrained, "text", lora_rank=8, **adam).lr == pytest.approx(0.02)
+    assert resolved(new, **adam).lr == pytest.approx(0.02)
+
+
 def test_a_run_that_stored_no_least_size_has_none():
     assert with_first_defaults({"compression": "auto"})["least-bytes"] == 0
     assert with_first_defaults({"compression": "auto", "least-bytes": 9})["least-bytes"] == 9
