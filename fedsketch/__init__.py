@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from fedsketch.training import train
 
 __all__ = ["Clipper", "FedsketchError", "Task", "load", "load_task", "register_rule", "replace_batch_norm", "train"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> Any:

@@ -15,6 +15,7 @@ from fedsketch.federation.notes import Notes
 from fedsketch.problem.task import Task
 
 _VARIES = "varies"  # noted for data that differs at every read, as with random augmentation
+_PIECE = 1 << 30  # bytes. At 2 GiB the library panics, with an error that is no `Exception`
 
 
 def _digest(batch: Batch) -> str:
@@ -23,7 +24,8 @@ def _digest(batch: Batch) -> str:
     for x in [batch[name] for name in sorted(batch)] if isinstance(batch, Mapping) else batch:
         digest.authenticate_additional_data(f"{x.dtype}{tuple(x.shape)}".encode())
         if x.numel():
-            digest.authenticate_additional_data(x.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            for piece in x.detach().cpu().contiguous().view(-1).view(torch.uint8).split(_PIECE):
+                digest.authenticate_additional_data(piece.numpy().data)
     digest.finalize()
     return digest.tag.hex()
 

@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import http.client
 import os
+import secrets
 import sys
 import urllib.request
 import zlib
@@ -22,9 +23,12 @@ def cache_folder() -> Path:
 
 def store(path: Path, data: bytes) -> Path:
     """Other processes find the file whole, or not at all."""
-    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f"{path.name}.{secrets.token_hex(8)}.partial")  # containers share process ids
     try:
-        partial.write_bytes(data)
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
         return partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

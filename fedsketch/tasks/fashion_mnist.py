@@ -28,4 +28,4 @@ def usual_folder() -> Path:
 
 def load(folder: Path | None) -> list[tuple[np.ndarray, np.ndarray]]:
     """The training set and the test set."""
-    return idx.load(folder or usual_folder())
+    return idx.load(folder or usual_folder(), cached=not folder)

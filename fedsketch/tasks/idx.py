@@ -22,13 +22,13 @@ def scale(pixels: Tensor) -> Tensor:
     return pixels.div_(102).sub_(0.5).unsqueeze(1)
 
 
-def load(folder: Path) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The training set and the test set."""
+def load(folder: Path, cached: bool = False) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The training set and the test set. Only `cached` pictures are mapped, as a user's files may change in a run."""
     if not folder.is_dir():
         raise FedsketchError(f"the data folder {folder} does not exist")
     parts = []
     for prefix in ("train", "t10k"):
-        images = _read(folder, f"{prefix}-images-idx3-ubyte", (28, 28))
+        images = _read(folder, f"{prefix}-images-idx3-ubyte", (28, 28), mapped=cached)
         labels = _read(folder, f"{prefix}-labels-idx1-ubyte", ())
         if len(images) != len(labels) or not len(labels) or labels.max() > 9:
             raise FedsketchError(f"the {prefix} files in {folder} do not hold a label from 0 to 9 for each image")
@@ -36,13 +36,14 @@ def load(folder: Path) -> list[tuple[np.ndarray, np.ndarray]]:
     return parts
 
 
-def _read(folder: Path, name: str, item: tuple[int, ...]) -> np.ndarray:
+def _read(folder: Path, name: str, item: tuple[int, ...], mapped: bool = False) -> np.ndarray:
     packed, plain = folder / f"{name}.gz", folder / name
     path = plain if plain.is_file() else packed
     if not path.is_file():
         raise FedsketchError(f"the data folder {folder} holds neither {packed.name} nor {name}")
     try:
-        data = np.memmap(path, mode="r").data if path is plain else gzip.decompress(path.read_bytes())
+        stored = np.memmap(path, mode="r").data if mapped else path.read_bytes()
+        data = stored if path is plain else gzip.decompress(stored)
         magic, count, *sides = struct.unpack_from(f">{2 + len(item)}I", data)
     except (OSError, EOFError, ValueError, zlib.error, struct.error) as error:
         raise FedsketchError(f"cannot read {path}: {error}") from None

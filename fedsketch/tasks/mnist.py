@@ -19,4 +19,4 @@ scale = idx.scale
 
 def load(folder: Path | None) -> list[tuple[np.ndarray, np.ndarray]]:
     """The training set and the test set: from `folder`, else downloaded."""
-    return idx.load(folder or idx.downloaded("mnist", URL, SHA256))
+    return idx.load(folder or idx.downloaded("mnist", URL, SHA256), cached=not folder)

@@ -94,12 +94,15 @@ def test_each_model_has_its_size_and_trains_from_a_data_folder(folder, model, pa
     assert train(server, clients) == 1
 
 
-def test_unpacked_files_load_like_packed_ones(folder, files):
+def test_unpacked_files_load_like_packed_ones_and_may_change_afterwards(folder, files):
     packed = fashion_mnist.load(folder)
     for name, data in files.items():
         (folder / f"{name}.gz").unlink()
         (folder / name).write_bytes(data)
-    np.testing.assert_equal(fashion_mnist.load(folder), packed)
+    unpacked = fashion_mnist.load(folder)
+    for name, data in files.items():
+        (folder / name).write_bytes(b"\xff" * len(data))
+    np.testing.assert_equal(unpacked, packed)
 
 
 @pytest.mark.parametrize(
