@@ -188,7 +188,8 @@ def test_mixing_that_the_first_batch_does_not_show_is_still_caught(name):
     clipper = Clipper(model, squared_output, 1.0)
     with pytest.warns(UserWarning, match="pass of its own"):
         norms = [clipper((x,)).norms for x in (harmless, mixing)][1]
-    torch.testing.assert_close(norms, tables(model, squared_output, (mixing,)).norm(dim=1).float())
+    expected = tables(model, squared_output, (mixing,)).norm(dim=1).float()
+    torch.testing.assert_close(norms, expected, rtol=5e-5, atol=1e-5)  # the large input costs float32 some digits
 
 
 ALONG_TIME = {
