@@ -19,29 +19,38 @@ class Places:
     """For one pass."""
 
     def __init__(self) -> None:
-        self.may_matter = False
+        self._in_doubt = False
         self._routed = False  # whether the data have picked or sorted any rows
         self._ranks = WeakIdKeyDictionary()  # the order of a sorted list, and the integers that come from it
-        self._lists: set[Tensor] = set()  # such as of the experts in use; their entries are no totals
+        self._lists: dict[Tensor, set[int]] = {}  # such as of the experts in use, with the entries that were read
+
+    @property
+    def may_matter(self) -> bool:
+        """A loop reads all of a list. An entry that is picked from it, such as the last, is like a total."""
+        return self._in_doubt or any(0 < len(read) < x.numel() for x, read in self._lists.items())
 
     def watch(self, call: Call, labels: list[Label]) -> None:
-        if call.lists_rows or call.name in ("unique", "unique_consecutive"):
-            self._lists.add(_base_of(call.outputs[-1 if call.sorts else 0]))
-        self.may_matter = self.may_matter or any(_base_of(x) not in self._lists for x in call.numbers)
-        if self.may_matter or not any(isinstance(label, Rows) for label in labels):
+        if (call.lists_rows or call.name in ("unique", "unique_consecutive")) and call.tensors[0].numel() > 1:
+            self._lists[_base_of(call.outputs[-1 if call.sorts else 0])] = set()
+        for x in call.numbers:
+            if (read := self._lists.get(_base_of(x))) is None:
+                self._in_doubt = True
+            else:
+                read.add(int(x.storage_offset()))
+        if self._in_doubt or not any(isinstance(label, Rows) for label in labels):
             return
         indexed = call.picks and any(map(call.of, call.tensors[1:]))
         self._routed = self._routed or indexed or call.lists_rows
         if self._routed:
             cuts = (call.picks or call.rearranges) and not indexed and _leaves_rows_out(call, labels)
-            self.may_matter = cuts or self._uses_ranks(call)
+            self._in_doubt = cuts or self._uses_ranks(call)
 
     @contextlib.contextmanager
     def between_runs(self) -> Iterator[None]:
         """For a cut that is known to part one expert's rows from the next one's."""
-        before = self.may_matter
+        before = self._in_doubt
         yield
-        self.may_matter = before
+        self._in_doubt = before
 
     def _uses_ranks(self, call: Call) -> bool:
         """Other than to move rows."""

@@ -10,6 +10,7 @@ import itertools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import torch
@@ -106,7 +107,9 @@ class Recorder(TorchFunctionMode):
         self.row_counts: list[int] = []  # at the sites that have several rows for each example
         self.singled_out: list[int] = []  # the rows of what may be the batch that are taken by their number
         self.pieces: dict[int, tuple[weakref.ref, int]] = {}  # by id: such rows, taken apart, and their numbers
-        self.unequal: list[torch.Size] = []  # the shapes of such pieces, where they differ
+        self.unequal: list[Hashable] = []  # the sizes of runs of rows that are not one equal share for each example
+        # The lengths of runs of rows that are joined, picked or reduced. They are read only after the pass.
+        self.shares: list[Callable[[], list[int]]] = []
         self.inputs: list[tuple[str, Tensor]] | None = None  # filled only for that check
         self.reorderings: list[tuple[Tensor, Tensor]] = []  # an index, and whether it moves any example
         self.packings: list[tuple[Tensor, Tensor]] = []  # the sorting and unsorting of each packed sequence
@@ -154,13 +157,17 @@ class Recorder(TorchFunctionMode):
                 self.singled_out.append(piece[1])
 
     def order_taken(self) -> Hashable:
-        """In which rows were singled out, and the shapes of unequal pieces.
+        """In which rows were singled out, and the sizes of unequal shares whose total could pass for equal ones.
 
         Loops that treat the whole batch alike give their number, which is the same at any size.
         """
         runs = [(row, len(list(run))) for row, run in itertools.groupby(self.singled_out)]
         even = [(row, times) for _, times in runs[:: self.size] for row in range(self.size)]
-        return len(runs) // self.size if runs == even and not self.unequal else (*runs, *self.unequal)
+        unequal = self.unequal.copy()
+        for lengths in (read() for read in self.shares):
+            if (total := sum(lengths)) % self.size == 0 and any(x * self.size != total for x in lengths):
+                unequal += [Fraction(x, total or 1) for x in lengths]
+        return len(runs) // self.size if runs == even and not unequal else (*runs, *unequal)
 
     def _look_for_checkpoint(self) -> None:
         hook = saving_hook()

@@ -37,6 +37,7 @@ from fedsketch.sketch.factored import FactoredSketch
 
 Result = TypeVar("Result")
 _CHECKED_CALLS = (1, 16, 256, 4096, 65536)  # what a model does may change as it trains
+_MOST_LAYOUTS = 1024  # where the data decide them, every batch has a new one
 
 
 class Runner(Passes):
@@ -196,6 +197,8 @@ class Runner(Passes):
                         every_pair=isinstance(order, tuple),
                     )
                 self._unproven[checked] = unproven & self._unproven.get(checked, unproven)
+                if len(self._layouts) >= _MOST_LAYOUTS:
+                    self._layouts.clear()
                 self._layouts.add(layout)
                 awake.clear()
 

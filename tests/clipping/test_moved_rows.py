@@ -158,7 +158,25 @@ def dense_capacity(m, x, count=lambda m, chosen: chosen.cumsum(0)):
     return m.a(x) * (chosen * (count(m, chosen) <= 25)).sum(1).view(len(x), -1, 1)
 
 
+def capacity_for_large_batches(m, x):
+    """Its count takes the turn that a constant one has in a small batch."""
+    chosen = F.one_hot(m.router(x).flatten(0, 1).argmax(1) // 4, 2)
+    chosen = chosen * (chosen.cumsum(0) <= 25) if len(chosen) > 25 else chosen
+    return m.a(x) * chosen.sum(1).view(len(x), -1, 1) + torch.ones(5, 1).cumsum(0) / 5
+
+
+def shifted(index_of):
+    return lambda m, x: by_masks(m, x) + m.shifts[index_of(x > 50)]
+
+
 MIXING = {
+    "a capacity for large batches": capacity_for_large_batches,
+    "a capacity along the second axis": lambda m, x: dense_capacity(m, x, lambda m, chosen: chosen[None].cumsum(1)[0]),
+    "a capacity along the last axis": lambda m, x: dense_capacity(m, x, lambda m, chosen: chosen.T.cumsum(-1).T),
+    "read at the busiest": shifted(lambda large: large[..., :4].sum((0, 1)).argsort(stable=True)[-1]),
+    "read at the largest": shifted(lambda large: large.long().unique()[-1]),
+    "read at a count as a list": shifted(lambda large: large.sum().unique()[0]),
+    "read at the last flag": shifted(lambda large: F.pad(large.any()[None], (1, 0), value=True).nonzero()[-1, 0]),
     "a capacity with no routing": dense_capacity,
     "a capacity under no_grad": lambda m, x: dense_capacity(m, x, torch.no_grad()(lambda m, chosen: chosen.cumsum(0))),
     "a capacity with a gradient": lambda m, x: dense_capacity(m, x, lambda m, chosen: (chosen + 0 * m.v[0]).cumsum(0)),
@@ -241,11 +259,42 @@ def cut_short(m, x):
     return torch.stack([bag.sum(0) for bag in rows.split(counts)])
 
 
+def by_slices(rows, counts):
+    return torch.stack([rows[a:b].sum(0) for a, b in itertools.pairwise([0, *counts.cumsum(0).tolist()])])
+
+
+def by_a_product(rows, counts):
+    ends, places = counts.cumsum(0)[:, None], torch.arange(len(rows))
+    return ((places < ends) & (places >= ends - counts[:, None])).to(rows) @ rows
+
+
+def at_places(m, x, counts):
+    places = [5 * i + j for i, count in enumerate(counts.tolist()) for j in range(count)]
+    return m.a(x.flatten(0, 1)[places])
+
+
+def packed(pack, pool):
+    return lambda m, x: pool(pack(m, x, counts := x[:, 0, 0].long()).tanh(), counts)
+
+
+SHARES = {
+    "repeated": repeated,
+    "cut short": cut_short,
+    "joined": packed(lambda m, x, k: m.a(torch.cat([bag[:n] for bag, n in zip(x, k, strict=True)])), by_a_product),
+    "interleaved": packed(lambda m, x, k: m.experts[0](m.a(x)[:, 0].repeat_interleave(k, 0)), by_a_product),
+    "slices": packed(at_places, by_slices),
+    "sizes": packed(at_places, lambda rows, k: torch.stack([bag.sum(0) for bag in rows.split_with_sizes(k.tolist())])),
+    "segments": packed(at_places, lambda rows, k: torch.segment_reduce(rows, "sum", lengths=k)),
+    "offsets": packed(at_places, lambda rows, k: torch.segment_reduce(rows, "sum", offsets=F.pad(k.cumsum(0), (1, 0)))),
+    "a product": packed(at_places, by_a_product),
+}
+
+
 @pytest.mark.filterwarnings("ignore:.*pass of its own")
 @pytest.mark.parametrize("counts", [(3, 1, 2, 2), (2, 3, 1, 2), (2, 2, 1, 3), (1, 3, 3, 1)])
-@pytest.mark.parametrize("forward", [repeated, cut_short])
-def test_unequal_shares_are_told_apart_though_their_total_is_as_before(forward, counts):
-    model, (equal, unequal) = wired(forward), torch.randn(2, 4, 5, WIDTH)
+@pytest.mark.parametrize("name", SHARES)
+def test_unequal_shares_are_told_apart_though_their_total_is_as_before(name, counts):
+    model, (equal, unequal) = wired(SHARES[name]), torch.randn(2, 4, 5, WIDTH)
     equal[:, 0, 0], unequal[:, 0, 0] = 2, torch.tensor(counts)
     clipper = Clipper(model, squared_output, 1.0)
     norms = [clipper((x,)).norms for x in (equal, unequal)][1]

@@ -341,6 +341,18 @@ def test_runs_on_each_device(device):
     assert_rows(rows_of(LocalTraining(model.to(device), loss_fn, 3, 2), clients, sketch).cpu(), expected, 1e-3)
 
 
+def test_several_steps_are_taken_in_groups_whose_size_no_client_changes(monkeypatch):
+    """Unlike the rounding that another size would bring, this shows on every processor."""
+    model, clients, passes, train = models.mlp(40, 64), cohort(vectors, [16] * 7), [], groups.Together.train
+    monkeypatch.setattr(groups.Together, "train", lambda *args: passes.append(len(args[1])) or train(*args))
+    local = LocalTraining(model, loss_fn, 2, 16, expected=8)
+    rows_of(local, clients, sketch_of(model))  # with the trial passes
+    passes.clear()
+    for count in (7, 6, 5):
+        rows_of(local, clients[:count], sketch_of(model))
+    assert passes == [8, 8, 8]
+
+
 def test_microbatch_bounds_a_pass(monkeypatch, alone):
     model, clients, passes, train = models.mlp(40, 64), cohort(vectors, [2] * 5 + [11]), [], groups.Together.train
     monkeypatch.setattr(groups.Together, "train", lambda *args: passes.append(len(args[1])) or train(*args))

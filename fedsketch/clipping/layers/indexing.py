@@ -3,8 +3,11 @@
 An order can depend on the data, so no earlier check vouches for it. It is noted here, unless `Owners` follows the rows.
 """
 
+import traceback
 import weakref
 from collections.abc import Callable, Sequence
+from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -49,6 +52,23 @@ def _note_index(recorder: Recorder, moved: Sequence[Any], x: Tensor, axis: int, 
     elif _any_activation(recorder, moved):
         rows = torch.arange(length, device=index.device).view(-1, *[1] * (index.dim() - 1))
         recorder.reorderings.append((index, (index != rows).any()))
+    elif index.dim() == 1 and axis == 0 and length > recorder.size and length % recorder.size == 0:
+        recorder.shares.append(partial(_picked_from_each, index, length, recorder.size))
+
+
+def _picked_from_each(index: Tensor, length: int, size: int) -> list[int]:
+    return (index.long() % length // (length // size)).bincount(minlength=size).tolist()
+
+
+def _note_slice(recorder: Recorder, x: Tensor, rows: slice) -> None:
+    """Of what may have several rows for each example: whether it is just one example's share."""
+    if recorder.owners or not x.dim() or len(x) <= recorder.size or len(x) % recorder.size:
+        return
+    (start, stop, _), share = rows.indices(len(x)), len(x) // recorder.size
+    if stop - start == share and start % share == 0:
+        recorder.singled_out.append(start // share)
+    elif stop - start < len(x):
+        recorder.unequal += [Fraction(start, len(x)), Fraction(stop, len(x))]
 
 
 def _is_ids(index: Any) -> bool:
@@ -105,6 +125,8 @@ def subscript(
     _note_index(recorder, moved, input, 0, first)
     if isinstance(first, slice):
         _note_index(recorder, moved, input, 1, second)
+        if first != slice(None) and _any_activation(recorder, moved):
+            _note_slice(recorder, input, first)
     return NotImplemented
 
 
@@ -146,7 +168,7 @@ def by_number(recorder: Recorder, func: Callable, input: Tensor, *rest: Any, **n
     return NotImplemented
 
 
-@rule(*_functions("unbind", "split", "chunk", "tensor_split"))
+@rule(*_functions("unbind", "split", "split_with_sizes", "chunk", "tensor_split"))
 def taken_apart(recorder: Recorder, func: Callable, *args: Any, **named: Any) -> Any:
     """If there is a piece for each example, the recorder notes the order in which they are used."""
     if recorder.owners or not _any_activation(recorder, args[:1]):
@@ -159,15 +181,44 @@ def taken_apart(recorder: Recorder, func: Callable, *args: Any, **named: Any) ->
     return pieces
 
 
+@rule(torch.cat, torch.concat, torch.concatenate, torch.vstack, without_grad=True)
+def joined(recorder: Recorder, func: Callable, tensors: Sequence[Tensor], dim: Any = 0, **named: Any) -> Any:
+    plain = len(tensors) > 1 and all(x.dim() and not recorder.parts(x) for x in tensors)
+    if plain and named.get("axis", dim) in (0, -tensors[0].dim()):
+        recorder.shares.append([len(x) for x in tensors].copy)
+    return NotImplemented
+
+
+def _between(offsets: Tensor) -> list[int]:
+    return offsets.diff().tolist()
+
+
+@rule(*_functions("repeat_interleave", "segment_reduce"), without_grad=True)
+def by_counts(recorder: Recorder, func: Callable, *args: Any, **named: Any) -> Any:
+    given: list[Any] = [*(args[1:2] or args), *map(named.get, ("repeats", "lengths", "offsets"))]
+    for x in (x for x in given if isinstance(x, Tensor)):
+        if x.dim() == 1 and len(x) > 1 and not x.is_floating_point():
+            recorder.shares.append(partial(_between, x) if x is named.get("offsets") else x.tolist)
+    return NotImplemented
+
+
+def _call_site() -> str:
+    """The place in the model's code. Its turn among the calls would not do, as an earlier call may be left out."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    frame = next(x for x in frames if not x.f_globals.get("__name__", "").startswith(("torch.", "fedsketch.clipping.")))
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}:{frame.f_lasti}"
+
+
 @rule(*_functions("cumsum"), without_grad=True)
 def running_count(recorder: Recorder, func: Callable, input: Tensor, dim: Any = None, **named: Any) -> Any:
     """One along the batch's rows may be an expert's capacity, which shows only when full. Following the rows tells.
 
     A list with one number for each example is let pass: it gives the offsets of their bags.
     """
-    if recorder.owners or not input.dim() or named.get("axis", dim) not in (0, -input.dim()):
+    axis = named.get("axis", dim)
+    if recorder.owners or axis not in range(-input.dim(), input.dim()):
         return NotImplemented
-    if recorder.guesses.follows_size(f"cumsum {input.dim()}", len(input)) and input.numel() > recorder.size:
+    if recorder.guesses.follows_size(f"cumsum at {_call_site()}", input.shape[axis]) and input.numel() > recorder.size:
         recorder.reorderings.append((torch.empty(0), torch.tensor(True)))
     return NotImplemented
 
