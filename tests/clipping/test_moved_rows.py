@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fedsketch import Clipper, FedsketchError
+from fedsketch.clipping import checks
 from fedsketch.clipping.strict import StrictClipper
 from tests.oracle import Wired, assert_matches, squared_output, tables
 
@@ -299,6 +300,38 @@ def test_unequal_shares_are_told_apart_though_their_total_is_as_before(name, cou
     clipper = Clipper(model, squared_output, 1.0)
     norms = [clipper((x,)).norms for x in (equal, unequal)][1]
     torch.testing.assert_close(norms, tables(model, squared_output, (unequal,)).norm(dim=1).float())
+
+
+def reshaped_after_use(use):
+    def lookup(ids):
+        found = use(ids := ids.clone())
+        ids.unsqueeze_(0)
+        return found
+
+    return lookup
+
+
+TABLE = torch.linspace(0, 1, 120)  # its length is a multiple of each batch size that is tried
+LOOKUPS = {
+    "a table": lambda ids: TABLE[ids],
+    "under vmap": lambda ids: torch.vmap(lambda pair: TABLE[pair])(ids[:, None].repeat(1, 2))[:, 0],
+    "repeated by keyword": lambda ids: ids.repeat_interleave(repeats=2)[::2],
+    "an index that changes": reshaped_after_use(lambda ids: TABLE[ids]),
+    "counts that change": lambda ids: ids + reshaped_after_use(torch.repeat_interleave)(torch.tensor([2, 3])).sum(),
+}
+
+
+@pytest.mark.filterwarnings("error:.*pass of its own")
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_a_lookup_by_each_examples_number_is_checked_once(name, monkeypatch):
+    checked, check = [], checks.require_separate_examples
+    monkeypatch.setattr(checks, "require_separate_examples", lambda *a, **k: checked.append(1) or check(*a, **k))
+    model = wired(lambda m, x: m.a(x) + LOOKUPS[name]((x[:, 0, 0].abs() * 40).long() % 120)[:, None, None] / 120)
+    clipper = Clipper(model, squared_output, 1.0)
+    for x in torch.randn(12, 4, 5, WIDTH):
+        norms = clipper((x,)).norms
+    torch.testing.assert_close(norms, tables(model, squared_output, (x,)).norm(dim=1).float(), rtol=1e-4, atol=0)
+    assert len(checked) == 1
 
 
 IN_PYTHON = {

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -52,8 +52,14 @@ def _note_index(recorder: Recorder, moved: Sequence[Any], x: Tensor, axis: int, 
     elif _any_activation(recorder, moved):
         rows = torch.arange(length, device=index.device).view(-1, *[1] * (index.dim() - 1))
         recorder.reorderings.append((index, (index != rows).any()))
-    elif index.dim() == 1 and axis == 0 and length > recorder.size and length % recorder.size == 0:
-        recorder.shares.append(partial(_picked_from_each, index, length, recorder.size))
+    elif length and not axis and _is_list(index) and recorder.guesses.follows_size(f"index at {_call_site()}", length):
+        recorder.shares.append(partial(_picked_from_each, index.clone(), length, recorder.size))
+
+
+def _is_list(x: Any) -> TypeGuard[Tensor]:
+    """Of integers, which can be read after the pass: one inside `vmap` cannot."""
+    integers = isinstance(x, Tensor) and x.dim() == 1 and len(x) > 1 and not x.is_floating_point()
+    return integers and torch._C._functorch.maybe_current_level() is None
 
 
 def _picked_from_each(index: Tensor, length: int, size: int) -> list[int]:
@@ -183,22 +189,19 @@ def taken_apart(recorder: Recorder, func: Callable, *args: Any, **named: Any) ->
 
 @rule(torch.cat, torch.concat, torch.concatenate, torch.vstack, without_grad=True)
 def joined(recorder: Recorder, func: Callable, tensors: Sequence[Tensor], dim: Any = 0, **named: Any) -> Any:
-    plain = len(tensors) > 1 and all(x.dim() and not recorder.parts(x) for x in tensors)
+    plain = len(tensors) > 1 and all(x.dim() and not (x.is_nested or recorder.parts(x)) for x in tensors)
     if plain and named.get("axis", dim) in (0, -tensors[0].dim()):
         recorder.shares.append([len(x) for x in tensors].copy)
     return NotImplemented
 
 
-def _between(offsets: Tensor) -> list[int]:
-    return offsets.diff().tolist()
-
-
 @rule(*_functions("repeat_interleave", "segment_reduce"), without_grad=True)
 def by_counts(recorder: Recorder, func: Callable, *args: Any, **named: Any) -> Any:
-    given: list[Any] = [*(args[1:2] or args), *map(named.get, ("repeats", "lengths", "offsets"))]
-    for x in (x for x in given if isinstance(x, Tensor)):
-        if x.dim() == 1 and len(x) > 1 and not x.is_floating_point():
-            recorder.shares.append(partial(_between, x) if x is named.get("offsets") else x.tolist)
+    counts = named.get("repeats", named.get("lengths", args[min(1, len(args) - 1)] if args else None))
+    if _is_list(offsets := named.get("offsets")):
+        recorder.shares.append(torch.diff(offsets).tolist)
+    elif _is_list(counts):
+        recorder.shares.append(counts.clone().tolist)
     return NotImplemented
 
 
